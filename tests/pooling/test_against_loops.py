@@ -1,0 +1,57 @@
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilepool as tp
+from tests.helpers import assert_close, noise, value_and_pullback
+from tests.pooling import reference
+
+SPECIAL = (np.nan, -np.inf, -np.inf, np.inf)
+POOLS = {
+    "max": (tp.max_pool, reference.maximum, SPECIAL),
+    "min": (tp.min_pool, reference.minimum, SPECIAL),
+    "sum": (tp.sum_pool, reference.total, ()),
+    "mean": (tp.avg_pool, reference.padded_mean, ()),
+    "unpadded mean": (partial(tp.avg_pool, count_include_pad=False), reference.mean, ()),
+}
+
+
+@pytest.mark.parametrize("name", POOLS)
+@given(case=reference.any_geometry, seed=st.integers(0, 999))
+def test_values_and_gradients_equal_a_plain_loop(name, case, seed):
+    (shape, geometry), (pool, rule, special) = case, POOLS[name]
+    x, where = reference.with_ties(shape, seed, special), reference.some_mask(shape, seed)
+    expected, pullback = reference.pool(rule, x, where, **geometry)
+    y, (gradient,) = value_and_pullback(partial(pool, where=where, **geometry), x)
+    assert_close(y, expected)
+    assert_close(gradient, pullback(noise(*y.shape, seed=7)))
+
+
+@given(case=reference.any_geometry, seed=st.integers(0, 999))
+def test_tangent_and_plain_call_agree_on_the_winner(case, seed):
+    shape, geometry = case
+    x, tangent = reference.with_ties(shape, seed, SPECIAL), noise(*shape)
+    pool = partial(tp.max_pool, **geometry)
+    y, pushed = jax.jit(lambda x, t: (pool(x), jax.jvp(pool, (x,), (t,))[1]))(x, tangent)
+    expected = np.zeros_like(y)
+    for index, inputs, _ in reference.windows(shape, **geometry)[1]:
+        expected[index] = tangent[inputs[np.argmax([x[i] for i in inputs])]]
+    np.testing.assert_array_equal(pushed, expected)
+    np.testing.assert_array_equal(y, reference.pool(reference.maximum, x, **geometry)[0])
+
+
+@settings(max_examples=150)
+@given(reference.geometries(valid=False))
+def test_a_geometry_is_refused_exactly_when_a_window_is_missing_or_empty(case):
+    shape, geometry = case
+    x = jax.ShapeDtypeStruct(shape, np.float32)
+    if reference.is_valid(shape, geometry):
+        result = jax.eval_shape(partial(tp.sum_pool, **geometry), x)
+        assert result.shape == reference.windows(shape, **geometry)[0]
+    else:
+        with pytest.raises(ValueError, match=r"holds no element|a window that spans"):
+            jax.eval_shape(partial(tp.sum_pool, **geometry), x)

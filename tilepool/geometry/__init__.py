@@ -1,0 +1,1 @@
+"""Static geometry: arguments become small frozen values, with no array code."""

@@ -1,0 +1,1 @@
+"""Pooling: kernels that apply the windows which `tilepool.geometry` lays."""

@@ -1,0 +1,96 @@
+"""What the kernels need from JAX and XLA, apart from any geometry."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.interpreters import ad
+
+T = TypeVar("T")
+MOST_UNROLLED = 32
+
+
+class Monoid(NamedTuple):
+    """An associative way to combine two elements."""
+
+    combine: Callable[[Any, Any], Array]
+    identity: Callable[[Any], np.ndarray]
+    # The same function in a form that XLA's CPU library kernels do not take over: in jaxlib 0.10
+    # they drop NaN from a maximum, and they are slow along the last axis.
+    spelled_out: Callable[[Any, Any], Array]
+
+
+def _bound(dtype: Any, side: int) -> np.ndarray:
+    if jnp.issubdtype(dtype, jnp.floating):
+        if np.isinf(np.array(np.inf, dtype)):
+            return np.array((-np.inf, np.inf)[side], dtype)
+        return np.array((jnp.finfo(dtype).min, jnp.finfo(dtype).max)[side], dtype)
+    return np.array((jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)[side], dtype)
+
+
+MAX = Monoid(lax.max, lambda t: _bound(t, 0), lambda a, b: lax.select((a > b) | (a != a), a, b))
+MIN = Monoid(lax.min, lambda t: _bound(t, 1), lambda a, b: lax.select((a < b) | (a != a), a, b))
+SUM = Monoid(lax.add, lambda t: np.zeros((), t), lax.add)
+
+
+def fold(monoid: Monoid, count: int, term: Callable[[Any], Array]) -> Array:
+    """Combine `term(0)` to `term(count - 1)`, in code that stays short when they are many."""
+    if count <= MOST_UNROLLED:
+        return functools.reduce(monoid.combine, map(term, range(count)))
+    terms = jax.vmap(term)(jnp.arange(count))
+    return lax.reduce(terms, monoid.identity(terms.dtype), monoid.spelled_out, (0,))
+
+
+def along(axis: int, rank: int, vector: Any) -> Any:
+    """Shape a vector to broadcast along one axis."""
+    return vector.reshape([-1 if i == axis else 1 for i in range(rank)])
+
+
+def take(x: Array, positions: Array, axis: int) -> Array:
+    """Read `x` at `positions` along an axis, clamped to its ends."""
+    others = [i if i < axis else i + positions.ndim - 1 for i in range(x.ndim) if i != axis]
+    return lax.gather(
+        x,
+        positions.clip(0, x.shape[axis] - 1)[..., None],
+        lax.GatherDimensionNumbers(tuple(others), (axis,), (axis,)),
+        tuple(1 if i == axis else n for i, n in enumerate(x.shape)),
+        mode="promise_in_bounds",
+    )
+
+
+def widened(x: Array) -> Array:
+    """`x` as floats of at least 32 bits."""
+    if x.dtype.itemsize < 4 or not jnp.issubdtype(x.dtype, jnp.inexact):
+        return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
+    return x
+
+
+def narrowed(result: Array, x: Array) -> Array:
+    """Undo `widened(x)` on a result, unless `x` holds integers."""
+    return result.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else result
+
+
+def unfused(fn: Callable[..., T], *args: Any) -> T:
+    """Call `fn` so that XLA stores its arguments and results instead of recomputing them.
+
+    Fused into a consumer that reads each element k times, a kernel runs k times.
+    """
+    fn = jax.jit(fn, inline=True)
+
+    def behind_barriers(*args: Any) -> T:
+        return lax.optimization_barrier(fn(*lax.optimization_barrier(args)))
+
+    def inside_a_branch(*args: Any) -> T:
+        # jaxlib 0.10 removes barriers before it fuses for the CPU, but it keeps branches apart.
+        traced = fn.trace(*args)  # type: ignore[attr-defined]
+        tree, types = jax.tree.structure(traced.out_info), traced.jaxpr.out_avals
+        always = lax.optimization_barrier(True)
+        return lax.cond(
+            always, fn, lambda *_: tree.unflatten(map(ad.zeros_like_aval, types)), *args
+        )
+
+    return lax.platform_dependent(*args, cpu=inside_a_branch, default=behind_barriers)

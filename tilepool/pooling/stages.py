@@ -1,0 +1,204 @@
+"""The unit of every pooling kernel: one pass over an array, and its way back.
+
+A stage reads the taps of its windows, reduces them, and spreads per-window values back over the
+inputs. Pooling is a chain of stages, most often one per axis.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from tilepool.geometry.link import ceil_div
+from tilepool.geometry.windows import Windows
+from tilepool.pooling.kernel_tools import SUM, Monoid, along, fold, take, unfused
+
+# term(tap, *arrays): what an input gets from one window, in which it is tap number `tap`.
+# That number is -1 where no such window exists, and the term must then be zero.
+Term: TypeAlias = Callable[..., Array]
+
+
+def tap_dtype(size: int) -> np.dtype:
+    return np.dtype(np.int8 if size < 128 else np.int32)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Regular:
+    """Evenly spaced windows along one axis, or small complete ones along several."""
+
+    windows: tuple[Windows, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(w.size for w in self.windows)
+
+    def tap(self, x: Array, number: Any) -> tuple[Array, Any]:
+        """Tap `number` of every window, and where it lies inside the input."""
+        inside: Any = True
+        for w in reversed(self.windows):
+            number, tap = divmod(number, w.size)
+            first = w.start + tap * w.dilation
+            last = first + (w.count - 1) * w.stride
+            if isinstance(first, int) and first >= 0 and last < w.length:
+                x = lax.slice_in_dim(x, first, last + 1, w.stride, w.axis)
+            else:
+                # A clamped gather fuses better than slices of a padded array.
+                positions = first + w.stride * jnp.arange(w.count)
+                x = take(x, positions, w.axis)
+                inside &= along(w.axis, x.ndim, (positions >= 0) & (positions < w.length))
+        return x, inside
+
+    def reduce(self, x: Array, monoid: Monoid) -> Array:
+        def reduce_window(x: Array, combine: Any = monoid.combine) -> Array:
+            rows = [(1, 1, (0, 0), 1)] * x.ndim
+            for w in self.windows:
+                rows[w.axis] = (w.size, w.stride, (-w.start, w.stop - w.length), w.dilation)
+            sizes, strides, padding, dilation = zip(*rows, strict=True)
+            identity = monoid.identity(x.dtype)
+            return lax.reduce_window(x, identity, combine, sizes, strides, padding, None, dilation)
+
+        def on_cpu(x: Array) -> Array:
+            if len(self.windows) > 1:
+                return fold(monoid, self.size, lambda number: self.tap(x, number)[0])
+            return reduce_window(x, monoid.spelled_out)
+
+        if any(w.stride < w.size and w.count > 1 for w in self.windows):
+            return reduce_window(x)
+        return lax.platform_dependent(x, cpu=on_cpu, default=reduce_window)
+
+    def spread(self, term: Term, per_window: Sequence[Array], per_input: Sequence[Array]) -> Array:
+        """Sum `term` over the windows that hold each input.
+
+        Seen as blocks of one stride, the input lines up with the windows: block b lies in the
+        windows b - lag, for a few lags. That needs no scatter.
+        """
+        windows, rank = self.windows, per_window[0].ndim
+        widths = [min(w.stride, w.length - w.start) for w in windows]
+        blocks = [ceil_div(w.length - w.start, w.stride) for w in windows]
+        ends = [
+            (-w.start, count * width + w.start - w.length)
+            for w, count, width in zip(windows, blocks, widths, strict=True)
+        ]
+        within = [w.axis + 1 + i for i, w in enumerate(windows)]
+        blocked, flat = list(per_window[0].shape), list(per_window[0].shape)
+        for w, count, width in reversed(list(zip(windows, blocks, widths, strict=True))):
+            blocked[w.axis : w.axis + 1] = count, width
+            flat[w.axis] = count * width
+        inputs = [self._pad(x, ends).reshape(blocked) for x in per_input]
+
+        def at_lags(lags: Sequence[int]) -> Array:
+            number, held = np.zeros((), int), np.ones((), bool)
+            for w, lag, width, axis in zip(windows, lags, widths, within, strict=True):
+                tap, rest = np.divmod(lag * w.stride + np.arange(width), w.dilation)
+                number = number * w.size + along(axis, len(blocked), tap)
+                held = held & along(axis, len(blocked), (rest == 0) & (tap < w.size))
+            taps = np.where(held, number, -1).astype(tap_dtype(self.size))
+            moves = [(q, n - w.count - q) for w, q, n in zip(windows, lags, blocks, strict=True)]
+            moved = [jnp.expand_dims(self._pad(y, moves), within) for y in per_window]
+            return term(taps, *moved, *inputs)
+
+        lags = [np.unique(np.arange(w.size) * w.dilation // w.stride).tolist() for w in windows]
+        total = functools.reduce(jnp.add, map(at_lags, itertools.product(*lags)))
+        assert total.ndim == rank + len(windows)
+        return self._pad(total.reshape(flat), [(-low, -high) for low, high in ends])
+
+    def _pad(self, x: Array, ends: Sequence[tuple[int, int]]) -> Array:
+        """Pad with zeros, or crop, at both ends of each pooled axis."""
+        for w, (low, high) in zip(self.windows, ends, strict=True):
+            # Pad first: a crop may be longer than the array.
+            for pick in (max, min):
+                if amounts := (pick(low, 0), pick(high, 0), 0) if pick(low, high, 0) else None:
+                    config = [amounts if i == w.axis else (0, 0, 0) for i in range(x.ndim)]
+                    x = lax.pad(x, np.zeros((), x.dtype), config)
+        return x
+
+
+def _static() -> Any:
+    return dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Listed:
+    """Windows along one axis with any rising starts and stops, which may be traced."""
+
+    starts: Array
+    stops: Array
+    axis: int = _static()
+    length: int = _static()
+    size: int = _static()  # The most taps in a window.
+    depth: int = _static()  # The most windows over one position.
+    dilation: int = dataclasses.field(default=1, metadata={"static": True})
+
+    def tap(self, x: Array, number: Any) -> tuple[Array, Any]:
+        positions = self.starts + number * self.dilation
+        inside = (positions >= 0) & (positions < jnp.minimum(self.stops, self.length))
+        return take(x, positions, self.axis), along(self.axis, x.ndim, inside)
+
+    def reduce(self, x: Array, monoid: Monoid) -> Array:
+        def padded_tap(stage: Listed, x: Array, number: Any) -> Array:
+            values, inside = stage.tap(x, number)
+            return jnp.where(inside, values, monoid.identity(x.dtype))
+
+        return unfused(
+            lambda *args: fold(monoid, self.size, functools.partial(padded_tap, *args)), self, x
+        )
+
+    def spread(self, term: Term, per_window: Sequence[Array], per_input: Sequence[Array]) -> Array:
+        positions = jnp.arange(self.length)
+        # Stops rise, so counting those up to a position finds the first window over it.
+        first = jnp.zeros_like(positions).at[self.stops].add(1, mode="drop").cumsum()
+
+        def from_window(lag: Any) -> Array:
+            window = first + lag
+            tap, rest = jnp.divmod(positions - take(self.starts, window, 0), self.dilation)
+            held = (window < len(self.starts)) & (tap >= 0) & (rest == 0)
+            taps = jnp.where(held, tap, -1).astype(tap_dtype(self.size))
+            moved = [take(y, window, self.axis) for y in per_window]
+            return term(along(self.axis, moved[0].ndim, taps), *moved, *per_input)
+
+        return fold(SUM, self.depth, from_window)
+
+
+Stage: TypeAlias = Regular | Listed
+_MOST_JOINT_TAPS = 27
+_MOST_SHIFTED_OVERLAP = 8
+
+
+def stages_for(windows: Sequence[Windows]) -> list[Stage]:
+    """Stages that apply `windows`: last axis first, so that ties resolve in row-major order."""
+    windows = [w for w in windows if (w.size, w.start, w.count) != (1, 0, w.length)]
+    joint = Regular(tuple(windows))
+    apart = all(w.complete and w.extent <= w.stride and not w.shift for w in windows)
+    if windows and apart and joint.size <= _MOST_JOINT_TAPS:
+        return [joint]
+    return [stage for w in reversed(windows) for stage in _stages_along(w)]
+
+
+def _stages_along(w: Windows) -> list[Stage]:
+    if not w.shift:
+        return [Regular((w,))]
+    starts, depth = w.starts(jnp.arange(w.count)), ceil_div(w.extent, w.stride) + 1
+    if depth <= _MOST_SHIFTED_OVERLAP or w.length < w.dilation:
+        return [Listed(starts, starts + w.extent, w.axis, w.length, w.size, depth, w.dilation)]
+    # Long windows are cheapest at every position, from which the wanted ones are picked.
+    count = w.stop - w.extent - w.start + 1
+    dense = dataclasses.replace(w, stride=1, count=count, shift=0)
+    return [Regular((dense,)), Listed(starts - w.start, starts - w.start + 1, w.axis, count, 1, 1)]
+
+
+def long_windows(stage: Stage, most_overlap: int) -> Windows | None:
+    """The stage's windows, if more than `most_overlap` of them lie over one position."""
+    if isinstance(stage, Regular):
+        w = stage.windows[0]
+        if w.size > most_overlap * w.stride:
+            return w
+    return None

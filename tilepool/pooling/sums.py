@@ -1,0 +1,108 @@
+"""Sum and mean pooling."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from tilepool.geometry.arguments import Ints
+from tilepool.geometry.windows import Padding, Windows, lay_windows
+from tilepool.pooling.entry import as_array, as_mask, described, presence, readable
+from tilepool.pooling.kernel_tools import along, narrowed, widened
+from tilepool.pooling.stages import stages_for
+from tilepool.pooling.totals import sums
+
+
+def sum_pool(
+    x: ArrayLike,
+    window_shape: Ints,
+    strides: Ints | None = None,
+    padding: Padding = "VALID",
+    *,
+    dilation: Ints = 1,
+    remainder: str = "drop",
+    axes: Ints | None = None,
+    where: ArrayLike | None = None,
+) -> Array:
+    """The sum of each window, with the arguments of `max_pool`.
+
+    Sums have at least 32 bits. Floats keep their dtype, and integers follow `jnp.sum`.
+
+    Examples:
+        >>> tp.sum_pool(jnp.array([200, 200, 1, 2], jnp.uint8), (2,)).tolist()
+        [400, 3]
+    """
+    x = as_array(x)
+    windows = lay_windows(x.shape, window_shape, strides, padding, dilation, remainder, axes)
+    return _sum_pool(windows, x, as_mask(where, x))
+
+
+def avg_pool(
+    x: ArrayLike,
+    window_shape: Ints,
+    strides: Ints | None = None,
+    padding: Padding = "VALID",
+    *,
+    dilation: Ints = 1,
+    remainder: str = "drop",
+    axes: Ints | None = None,
+    where: ArrayLike | None = None,
+    count_include_pad: bool = True,
+) -> Array:
+    """The mean of each window, with the arguments of `max_pool`.
+
+    Padding counts as zeros unless `count_include_pad` is false. The overhang of a `"partial"`
+    window never counts. Floats keep their dtype, and integers give floats. A window that `where`
+    leaves empty gives NaN.
+
+    Examples:
+        >>> tp.avg_pool(jnp.arange(1, 6), (2,), remainder="partial").tolist()
+        [1.5, 3.5, 5.0]
+    """
+    x = as_array(x)
+    windows = lay_windows(x.shape, window_shape, strides, padding, dilation, remainder, axes)
+    return _avg_pool(windows, bool(count_include_pad), x, as_mask(where, x))
+
+
+def masked_sums(x: Array, mask: Array | None, windows: Sequence[Windows]) -> Array:
+    x = x if mask is None else jnp.where(mask, x, 0)
+    return sums(readable(x, windows), stages_for(windows))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _sum_pool(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Array:
+    floats = jnp.issubdtype(x.dtype, jnp.inexact)
+    wide = widened(x) if floats else x.astype(jax.eval_shape(jnp.sum, x).dtype)
+    return described(narrowed(masked_sums(wide, mask, windows), x), "sum_pool", windows, x, mask)
+
+
+def _tap_counts(windows: Sequence[Windows], with_padding: bool, like: Array) -> Any:
+    counts: Any = 1.0
+    for w in windows:
+        if w.complete or (with_padding and not w.overhang):
+            counts *= w.size
+        else:
+            bounds = (w.start, w.stop - w.overhang) if with_padding else (0, w.length)
+            taps = w.taps_within(jnp.arange(w.count), *bounds)
+            counts *= along(w.axis, like.ndim, taps.astype(like.dtype))
+    return counts
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _avg_pool(
+    windows: tuple[Windows, ...], with_padding: bool, x: Array, mask: Array | None
+) -> Array:
+    total = masked_sums(widened(x), mask, windows)
+    counts = _tap_counts(windows, with_padding, total)
+    present = presence(mask, x, windows)
+    if present is None:
+        mean = total / counts
+    else:
+        left = sums(present.astype(jnp.int32), stages_for(windows)).astype(total.dtype)
+        counts = left + (counts - _tap_counts(windows, False, total))
+        mean = jnp.where(left == 0, jnp.nan, total / jnp.where(left == 0, 1, counts))
+    return described(narrowed(mean, x), "avg_pool", windows, x, mask)

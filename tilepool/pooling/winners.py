@@ -1,0 +1,129 @@
+"""The kernel of max and min pooling: who wins each window, and the gradient that follows."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tilepool.pooling.kernel_tools import MAX, MIN, SUM, Monoid, fold, unfused, widened
+from tilepool.pooling.linear import linear
+from tilepool.pooling.stages import Regular, Stage, long_windows, tap_dtype
+
+# Each stage with its offsets: the number of the winning tap, or `size` in an empty window.
+Trail: TypeAlias = Sequence[tuple[Stage, Array]]
+_MOST_OVERLAP = 7
+_TAPS_PER_LEVEL = 5
+
+
+def extremes(monoid: Monoid, x: Array, present: Array | None, stages: Sequence[Stage]) -> Array:
+    """The maximum or minimum of each window, differentiable in every mode."""
+    return _extremes(monoid, *_prepared(monoid, x, present, stages)).astype(x.dtype)
+
+
+def labels_of_maxima(
+    labels: Array, x: Array, present: Array | None, stages: Sequence[Stage]
+) -> Array:
+    """The label that each window's winner has, or 0 where the window is empty."""
+    _, trail = _values_and_trail(MAX, *_prepared(MAX, jax.lax.stop_gradient(x), present, stages))
+    return _follow(labels, trail)
+
+
+def _prepared(
+    monoid: Monoid, x: Array, present: Array | None, stages: Sequence[Stage]
+) -> tuple[Array, Array | None, list[Stage]]:
+    x = x.astype(jnp.uint8) if x.dtype == bool else x
+    if present is not None:
+        x = jnp.where(present, x, monoid.identity(x.dtype))
+    return x, present, [short for stage in stages for short in _shortened(stage)]
+
+
+def _shortened(stage: Stage) -> list[Stage]:
+    """Long windows as maxima of maxima, at a cost that grows with the logarithm of their size.
+
+    The parts may overlap. They are in order, so the first maximum still wins.
+    """
+    w = long_windows(stage, _MOST_OVERLAP)
+    # Taps that step over the whole input leave empty parts, which must never win.
+    if w is None or w.length < w.dilation:
+        return [stage]
+    taps = min(_TAPS_PER_LEVEL, round((w.size // w.stride) ** 0.5))
+    spacing = w.size // taps // w.stride * w.stride
+    inner, outer = w.nested(w.size - (taps - 1) * spacing, taps, spacing)
+    return [*_shortened(Regular((inner,))), Regular((outer,))]
+
+
+def _values(monoid: Monoid, x: Array, present: Array | None, stages: Sequence[Stage]) -> Array:
+    for stage in stages:
+        x = stage.reduce(x, monoid)
+    return x
+
+
+def _values_and_trail(
+    monoid: Monoid, x: Array, present: Array | None, stages: Sequence[Stage]
+) -> tuple[Array, Trail]:
+    def search(stage: Stage, x: Array, present: Array | None) -> tuple[Array, Array]:
+        extreme, dtype = stage.reduce(x, monoid), tap_dtype(stage.size)
+
+        def number_if_extreme(number: Any) -> Array:
+            values, inside = stage.tap(x, number)
+            wins = ((values == extreme) | (values != values)) & inside
+            if present is not None:
+                wins &= stage.tap(present, number)[0]
+            return jnp.where(wins, jnp.asarray(number, dtype), dtype.type(stage.size))
+
+        return extreme, fold(MIN, stage.size, number_if_extreme)
+
+    trail = []
+    for stage in stages:
+        x, offsets = unfused(search, stage, x, present)
+        present = None if present is None else offsets < stage.size
+        trail.append((stage, offsets))
+    return x, trail
+
+
+def _route(cotangent: Array, trail: Trail) -> Array:
+    """Send each window's cotangent back to its winner."""
+
+    def step(stage: Stage, offsets: Array, gradient: Array) -> Array:
+        def if_winner(tap: Array, gradient: Array, offsets: Array) -> Array:
+            return jnp.where(offsets == tap, widened(gradient), 0)
+
+        return stage.spread(if_winner, (gradient, offsets), ())
+
+    gradient = cotangent
+    for stage, offsets in reversed(trail[1:]):
+        gradient = unfused(step, stage, offsets, gradient)
+    for stage, offsets in trail[:1]:
+        # The last step is left free to fuse with whatever takes the gradient next.
+        gradient = step(stage, offsets, gradient)
+    return gradient.astype(cotangent.dtype)
+
+
+def _follow(x: Array, trail: Trail) -> Array:
+    """Read `x` at each window's winner: the transpose of `_route`."""
+
+    def step(stage: Stage, offsets: Array, x: Array) -> Array:
+        return fold(SUM, stage.size, lambda n: jnp.where(offsets == n, stage.tap(x, n)[0], 0))
+
+    for stage, offsets in trail:
+        x = unfused(step, stage, offsets, x)
+    return x
+
+
+_reversible = jax.custom_vjp(_values, nondiff_argnums=(0,))
+_reversible.defvjp(
+    _values_and_trail,
+    lambda _, trail, cotangent: (linear(_route, _follow, cotangent, trail), None, None),
+)
+_extremes = jax.custom_jvp(lambda *args: _reversible(*args), nondiff_argnums=(0,))
+
+
+@_extremes.defjvp
+def _forward_mode(monoid: Monoid, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """`custom_vjp` refuses forward mode, so transpose its pullback. Reverse mode undoes that."""
+    x, *constants = primals
+    y, pullback = jax.vjp(lambda x: _reversible(monoid, x, *constants), x)
+    return y, jax.linear_transpose(pullback, y)((tangents[0],))[0]
