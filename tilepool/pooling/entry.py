@@ -69,4 +69,5 @@ def described(
     """Mark `result` with its geometry, for exact tiling to read."""
     links = tuple((w.axis - x.ndim, w.link) for w in windows)
     sources = [x] if mask is None else [x, jnp.broadcast_to(mask, x.shape)]
+    sources = [readable(source, windows) for source in sources]
     return annotate(result, sources, Annotation(operation, kind, links))

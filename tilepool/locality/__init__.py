@@ -1,0 +1,1 @@
+"""Reads a jaxpr to find which inputs each output depends on, or says why it cannot."""

@@ -1,0 +1,107 @@
+"""Where tiles lie in an array, and how a stack of them is cut out or added in."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """Along `axis`, the i-th tile of a grid axis covers `size` positions from `starts[i]`."""
+
+    axis: int
+    size: int
+    starts: tuple[int, ...] = dataclasses.field(repr=False)
+
+    def inside(self, length: int) -> "Span":
+        """The nearest span that does not hang over the ends of the axis."""
+        size = min(self.size, length)
+        return Span(self.axis, size, tuple(np.clip(self.starts, 0, length - size).tolist()))
+
+
+# One entry per grid axis: None where all tiles along it see the same part of the array.
+Frame: TypeAlias = tuple[Span | None, ...]
+
+
+def is_shared(frame: Frame) -> bool:
+    """Whether every tile sees the whole array. Its piece then has no stacking axis."""
+    return not any(frame)
+
+
+def tile_shape(shape: Sequence[Any], frame: Frame) -> tuple[Any, ...]:
+    sizes = {span.axis: span.size for span in frame if span}
+    return tuple(sizes.get(axis, n) for axis, n in enumerate(shape))
+
+
+def inside(frame: Frame, shape: Sequence[int]) -> Frame:
+    return tuple(span and span.inside(shape[span.axis]) for span in frame)
+
+
+def look_up(table: Any, index: Array) -> Array:
+    """Entry `index` of a static table of integers."""
+    table = np.asarray(table, np.int32)
+    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+
+
+def reframed(tile: Array, old: Frame, new: Frame, index: Array) -> Array:
+    """A tile that lay at `old`, as seen from `new`: zero where it has no data."""
+    for source, target, i in zip(old, new, index, strict=True):
+        if source and target and source != target:
+            moves = np.subtract(target.starts, source.starts)
+            low, high = max(0, -moves.min()), max(0, moves.max() + target.size - source.size)
+            ends = [(low, high) if axis == source.axis else (0, 0) for axis in range(tile.ndim)]
+            start = look_up(moves + low, i)
+            tile = lax.dynamic_slice_in_dim(jnp.pad(tile, ends), start, target.size, source.axis)
+    return tile
+
+
+def _corner(rank: int, frame: Frame, index: Array) -> list[Any]:
+    starts = {s.axis: look_up(s.starts, i) for s, i in zip(frame, index, strict=True) if s}
+    return [starts.get(axis, np.int32(0)) for axis in range(rank)]
+
+
+def cut_tile(x: Array, frame: Frame, index: Array) -> Array:
+    corner = _corner(x.ndim, frame, index)
+    return lax.dynamic_slice(x, corner, tile_shape(x.shape, frame), allow_negative_indices=False)
+
+
+def cut(x: Array, frame: Frame, indices: Array) -> Array:
+    """The stack of the tiles whose grid positions are the rows of `indices`."""
+    if is_shared(frame):
+        return x
+    if len(indices) == 1:
+        return cut_tile(x, frame, indices[0])[None]
+    return jax.vmap(lambda index: cut_tile(x, frame, index))(indices)
+
+
+def add(canvas: Array, stack: Array, frame: Frame, indices: Array, count: Array) -> Array:
+    """Add the first `count` tiles of a stack into `canvas`, in place."""
+    if is_shared(frame):
+        return canvas + stack
+
+    def add_tile(i: Any, canvas: Array) -> Array:
+        total = cut_tile(canvas, frame, indices[i]) + stack[i]
+        corner = _corner(canvas.ndim, frame, indices[i])
+        return lax.dynamic_update_slice(canvas, total, corner, allow_negative_indices=False)
+
+    def one_by_one(canvas: Array) -> Array:
+        return lax.fori_loop(np.int32(0), count, add_tile, canvas)
+
+    def all_at_once(canvas: Array) -> Array:
+        corners = jax.vmap(lambda index: jnp.stack(_corner(canvas.ndim, frame, index)))(indices)
+        axes = tuple(sorted(span.axis for span in frame if span))
+        # Fillers get a corner outside the canvas, where they are dropped.
+        corners = jnp.where(jnp.arange(len(indices))[:, None] < count, corners[:, axes], -1)
+        numbers = lax.ScatterDimensionNumbers(tuple(range(1, stack.ndim)), (), axes)
+        return lax.scatter_add(canvas, corners, stack, numbers, mode="drop")
+
+    if len(indices) == 1:
+        return add_tile(0, canvas)
+    if canvas.dtype == bool:  # XLA has no scatter that adds booleans.
+        return one_by_one(canvas)
+    return lax.platform_dependent(canvas, cpu=one_by_one, default=all_at_once)

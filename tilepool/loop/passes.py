@@ -1,0 +1,122 @@
+"""A pass over an image, written one tile at a time, and its translation into steps of a sweep."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tilepool.geometry.link import ceil_div
+from tilepool.loop import frames
+from tilepool.loop.frames import Frame
+from tilepool.loop.primitive import Body, Route, sweep
+
+# Positions per step: what stays in a CPU's cache, and what keeps an accelerator busy.
+_STEP_POSITIONS_ON_CPU = 128 * 128
+_STEP_POSITIONS = 512 * 512
+
+
+class Write(NamedTuple):
+    """Where a result goes, and `weights(index)` for it: a mask, or floats that sum to one."""
+
+    frame: Frame
+    weights: Callable[[Array], Array] | None = None
+
+
+class Canvas(NamedTuple):
+    """An array that tiles add into. An `image` is a final result, which may be sharded or stored."""
+
+    shape: tuple[Any, ...]
+    dtype: Any
+    image: bool
+
+    def settled(self, total: Any) -> Any:
+        """The canvas's sums, a JAX or a NumPy array, in its own dtype."""
+        if total.dtype == self.dtype:
+            return total
+        return (total if jnp.issubdtype(self.dtype, jnp.inexact) else total.round()).astype(
+            self.dtype
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Tiles of one shape. `fn(index, *tiles)` gives one result per canvas.
+
+    Frames may hang over the ends of their arrays: zeros are read there, and nothing is written.
+    """
+
+    grid: tuple[int, ...]
+    reads: Sequence[Frame]
+    writes: Sequence[Write]
+    fn: Callable[..., Sequence[Array]]
+
+
+class Pass(NamedTuple):
+    parts: Sequence[Part]
+    canvases: Sequence[Canvas]
+
+    def steps(self, shapes: Sequence[Any], step: int | None) -> tuple[list[Route], list[Body]]:
+        """The routes and bodies of a sweep over inputs of `shapes`, `step` tiles at a time."""
+        routes = [self._route(part, shapes, step) for part in self.parts]
+        return routes, [_body(*pair) for pair in zip(self.parts, routes, strict=True)]
+
+    def run(self, inputs: Sequence[Array], step: int | None) -> list[Array]:
+        routes, bodies = self.steps([x.shape for x in inputs], step)
+        totals = sweep(routes, bodies, inputs, [canvas.shape for canvas in self.canvases])
+        return [canvas.settled(total) for canvas, total in zip(self.canvases, totals, strict=True)]
+
+    def _route(self, part: Part, shapes: Sequence[Any], step: int | None) -> Route:
+        count = math.prod(part.grid)
+        writes = zip(part.writes, self.canvases, strict=True)
+        return Route(
+            part.grid,
+            min(step or _default_step(part, count), count),
+            tuple(frames.inside(*pair) for pair in zip(part.reads, shapes, strict=True)),
+            tuple(frames.inside(write.frame, canvas.shape) for write, canvas in writes),
+        )
+
+
+def _default_step(part: Part, count: int) -> int:
+    everything = [*part.reads, *(write.frame for write in part.writes)]
+    positions = max(math.prod(span.size for span in frame if span) for frame in everything)
+    wanted = _STEP_POSITIONS_ON_CPU if jax.default_backend() == "cpu" else _STEP_POSITIONS
+    steps = ceil_div(count, max(1, wanted // positions))
+    return ceil_div(count, steps)
+
+
+def _weighted(result: Array, weights: Array) -> Array:
+    if weights.dtype == bool:
+        # A product would let a NaN through.
+        return jnp.where(weights, result, jnp.zeros((), result.dtype))
+    dtype = result.dtype if result.dtype.kind == "c" else weights.dtype
+    return result.astype(dtype) * weights.astype(dtype)
+
+
+def _body(part: Part, route: Route) -> Body:
+    def one_tile(index: Array, real: Any, *tiles: Array) -> list[Array]:
+        columns = zip(tiles, route.reads, part.reads, strict=True)
+        results = part.fn(index, *(frames.reframed(*column, index) for column in columns))
+        pieces = []
+        for result, write, frame in zip(results, part.writes, route.writes, strict=True):
+            result = jnp.asarray(result)
+            if write.weights:
+                result = _weighted(result, write.weights(index))
+            if real is not None:
+                result = _weighted(result, real)
+            pieces.append(frames.reframed(result, write.frame, frame, index))
+        return pieces
+
+    def body(indices: Array, count: Array, *stacks: Array) -> list[Array]:
+        if route.step > 1:
+            return jax.vmap(one_tile)(indices, jnp.arange(route.step) < count, *stacks)
+        pieces = one_tile(indices[0], None, *(stack[0] for stack in stacks))
+        return [
+            piece if frames.is_shared(frame) else piece[None]
+            for piece, frame in zip(pieces, route.writes, strict=True)
+        ]
+
+    return body

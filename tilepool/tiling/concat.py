@@ -1,0 +1,99 @@
+"""Independent tiles, laid side by side."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from tilepool.geometry import arguments
+from tilepool.geometry.arguments import Ints
+from tilepool.geometry.link import ceil_div
+from tilepool.loop.frames import Span
+from tilepool.loop.passes import Write
+from tilepool.tiling.job import Job, independent_tiles, resized, single_pass
+from tilepool.tiling.subnet import Subnet, Trace
+
+
+@dataclasses.dataclass(frozen=True)
+class Concat:
+    """Treat each tile as its own image, and join the outputs in grid order, whatever their size.
+
+    There are `ceil((n - k) / s) + 1` tiles along an axis. An image that fits one tile goes to the
+    network as it is.
+
+    Args:
+        strides: Steps between tiles; by default, their lengths.
+        edge: `"pad"` fills the last tile with zeros, and `"crop"` runs it at its smaller size.
+
+    Examples:
+        >>> tp.tile_subnet(lambda t: t, (3,), tp.Concat(strides=2))(jnp.arange(5)).tolist()
+        [0, 1, 2, 2, 3, 4]
+    """
+
+    strides: Ints | None = None
+    edge: str = "pad"
+
+    def __post_init__(self) -> None:
+        if self.strides is not None:
+            object.__setattr__(self, "strides", arguments.integers("strides", self.strides))
+        object.__setattr__(self, "edge", arguments.choice("edge", self.edge, ("pad", "crop")))
+
+    def lay(self, subnet: Subnet, shards: int) -> Job:
+        lengths, sizes = subnet.lengths, subnet.tile_shape
+        strides = arguments.per_axis("strides", self.strides or sizes, len(sizes))
+        subnet.require_whole_pixels("tile_shape", sizes)
+        subnet.require_whole_pixels("strides", strides)
+        crop = self.edge == "crop" or all(n <= k for n, k in zip(lengths, sizes, strict=True))
+        axes = [_runs(*column, crop) for column in zip(lengths, sizes, strides, strict=True)]
+        starts = tuple(
+            tuple(range(0, runs[-1][0].stop * stride, stride))
+            for runs, stride in zip(axes, strides, strict=True)
+        )
+        tile_shape = [runs[0][1] for runs in axes]
+        trace = subnet.trace(tile_shape, per_tile=True)
+        out_dims = subnet.out_dims(trace)
+        parts, shapes = [], []
+        for runs in itertools.product(*axes):
+            block, block_shape = zip(*runs, strict=True)
+            own = subnet.trace(block_shape, per_tile=True)
+            _require_a_fit(trace, own, out_dims, tile_shape, block_shape)
+            writes, shapes = [], []
+            for full, leaf, dims in zip(trace.types, own.types, out_dims, strict=False):
+                frame = tuple(
+                    Span(dim, leaf.shape[dim], tuple(i * full.shape[dim] for i in rows))
+                    for dim, rows in zip(dims, block, strict=True)
+                )
+                writes.append(Write(frame))
+                # The last block ends where the output does.
+                shapes.append(resized(leaf.shape, dims, [s.starts[-1] + s.size for s in frame]))
+            parts.append(independent_tiles(subnet, block_shape, starts, writes, block))
+        return single_pass(trace, parts, shapes, out_dims, tile_shape, starts, cropped=crop)
+
+
+def _runs(n: int, k: int, stride: int, crop: bool) -> list[tuple[range, int]]:
+    """The tiles along one axis, as runs of equal length."""
+    count = max(1, ceil_div(n - k, stride) + 1)
+    last = n - (count - 1) * stride if crop else k
+    if last >= k:
+        return [(range(count), k)]
+    runs = [(range(count - 1), k), (range(count - 1, count), last)]
+    return [(rows, length) for rows, length in runs if rows and length > 0]
+
+
+def _require_a_fit(
+    full: Trace, edge: Trace, out_dims: Sequence[Sequence[int]], *tile_shapes: Sequence[int]
+) -> None:
+    """An edge tile's results may differ from the others' only along the axes that are cropped."""
+    cropped = [a for a, (k, own) in enumerate(zip(*tile_shapes, strict=True)) if k != own]
+
+    def outline(trace: Trace) -> Any:
+        free = [[dims[a] for a in cropped] for dims in out_dims] + [[]] * len(trace.types)
+        pairs = zip(trace.types, free, strict=False)
+        return trace.tree, [(t.dtype, resized(t.shape, dims, [0] * len(dims))) for t, dims in pairs]
+
+    if outline(full) != outline(edge):
+        raise ValueError(
+            f"fn gives {[t.str_short() for t in full.types]} for a tile of {tuple(tile_shapes[0])} "
+            f"and {[t.str_short() for t in edge.types]} for one of {tuple(tile_shapes[1])}, which "
+            'cannot be joined.\nUse Concat(edge="pad"), or name the tiled axes with out_axes.'
+        )

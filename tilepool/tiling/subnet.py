@@ -1,0 +1,207 @@
+"""A user's network with its inputs and arguments, ready to be traced at any tile size."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from tilepool.geometry import arguments
+from tilepool.loop.frames import Frame, Span
+from tilepool.tiling import state
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What `tile_subnet` was told, apart from the stitch."""
+
+    tile_shape: Any
+    axes: Any = None
+    out_axes: Any = None
+    has_aux: bool = False
+    pass_origin: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """`fn` at one size. Its results are flat: the output's leaves, then the aux's."""
+
+    jaxpr: ClosedJaxpr
+    tree: Any
+    names: list[str]  # Of the output's leaves alone.
+
+    @property
+    def types(self) -> list[Any]:
+        return self.jaxpr.out_avals
+
+    def __call__(self, *args: Any) -> list[Array]:
+        return jaxpr_as_fun(self.jaxpr)(*args)
+
+
+def as_arrays(x: Any, convert: Callable[[Any], Any]) -> Any:
+    """The pytree `x` with its leaves converted. Lists of numbers are arrays, not containers."""
+
+    def is_numbers(value: Any) -> bool:
+        if not isinstance(value, list | tuple):
+            return False
+        return bool(value) and all(np.isscalar(leaf) for leaf in jax.tree.leaves(value))
+
+    return jax.tree.map(convert, x, is_leaf=is_numbers)
+
+
+def _names(prefix: str, tree: Any) -> list[str]:
+    return [prefix + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+class Subnet:
+    """Grid axis `a` is axis `axes[a]` of the largest input, and axis `dims[i][a]` of input `i`."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        x: Any,
+        options: Options,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        self.fn, self.options, self.args, self.kwargs = fn, options, args, kwargs
+        leaves, self.tree = jax.tree.flatten(x)
+        if not leaves:
+            raise ValueError(f"x={x!r} holds no array to tile.")
+        self.types = jax.make_jaxpr(lambda *_: ())(*leaves).in_avals
+        self.names = _names("x", x)
+        shape = max((t.shape for t in self.types), key=len)
+        self.tile_shape, self.axes = arguments.lengths_and_axes(
+            "tile_shape", options.tile_shape, options.axes, shape, "tile"
+        )
+        self.rank = len(shape)
+        self.dims = [self._dims(*pair) for pair in zip(self.names, self.types, strict=True)]
+        lengths = [
+            [t.shape[dim] for dim in dims] for t, dims in zip(self.types, self.dims, strict=True)
+        ]
+        self.lengths: tuple[int, ...] = tuple(map(max, zip(*lengths, strict=True)))
+        self.ratios = [self._ratios(*pair) for pair in zip(self.names, lengths, strict=True)]
+        self._traces: dict[Any, Trace] = {}
+
+    def _dims(self, name: str, leaf: Any) -> tuple[int, ...]:
+        if self.options.axes is not None and leaf.ndim >= len(self.axes):
+            return arguments.checked_axes("axes", self.options.axes, leaf.shape)
+        if leaf.ndim <= max(self.axes):
+            raise ValueError(
+                f"{name} has shape {leaf.shape}, which lacks the tiled axes {self.axes}.\n"
+                "Pass what all tiles share as a further argument, as in tiled(x, value)."
+            )
+        return self.axes
+
+    def _ratios(self, name: str, lengths: Sequence[int]) -> tuple[int, ...]:
+        for axis, own, most in zip(self.axes, lengths, self.lengths, strict=True):
+            if own == 0:
+                raise ValueError(f"{name} is empty along axis {axis}, so there is nothing to tile.")
+            if most % own:
+                raise ValueError(
+                    f"{name} has length {own} along axis {axis}, and the largest input has {most}."
+                    "\nResize or pad the inputs so that their lengths are in whole ratios."
+                )
+        return tuple(most // own for own, most in zip(lengths, self.lengths, strict=True))
+
+    def like(self, shards: Sequence[Array]) -> "Subnet":
+        """The same subnet, for inputs of the same shapes whose types are those of `shards`."""
+        other = copy.copy(self)
+        pairs = zip(shards, self.types, strict=True)
+        other.types = [jax.typeof(shard).update(shape=whole.shape) for shard, whole in pairs]
+        other._traces = {}
+        return other
+
+    def granularity(self, a: int) -> int:
+        """Tiles must start and end on multiples of this, to hold whole pixels of every input."""
+        return math.lcm(*(ratios[a] for ratios in self.ratios))
+
+    def require_whole_pixels(self, name: str, values: Sequence[int]) -> None:
+        for a, value in enumerate(values):
+            if value % self.granularity(a):
+                raise ValueError(
+                    f"{name}={tuple(values)} cuts through pixels of the smaller inputs along axis "
+                    f"{self.axes[a]}.\nUse a multiple of {self.granularity(a)} there."
+                )
+
+    def reads(self, lengths: Sequence[int], starts: Sequence[Sequence[int]]) -> list[Frame]:
+        return [
+            tuple(
+                Span(dim, length // ratio, tuple(start // ratio for start in row))
+                for dim, ratio, length, row in zip(dims, ratios, lengths, starts, strict=True)
+            )
+            for dims, ratios in zip(self.dims, self.ratios, strict=True)
+        ]
+
+    def trace(self, lengths: Sequence[int], *, per_tile: bool) -> Trace:
+        """Trace `fn` on tiles. With `per_tile`, the tile's number and origin come first."""
+        key = (tuple(lengths), per_tile)
+        if key not in self._traces:
+            tiles = []
+            for leaf, dims, ratios in zip(self.types, self.dims, self.ratios, strict=True):
+                sizes = {dim: n // r for dim, n, r in zip(dims, lengths, ratios, strict=True)}
+                tiles.append(
+                    leaf.update(shape=tuple(sizes.get(*pair) for pair in enumerate(leaf.shape)))
+                )
+            place = [np.int32(0), np.zeros(len(lengths), np.int32)] if per_tile else []
+            call = self._call_on_tile if per_tile else self.call
+            # A fresh closure, or JAX's cache would keep a module's old weights.
+            jaxpr, result = jax.make_jaxpr(lambda *xs: call(*xs), return_shape=True)(*place, *tiles)
+            if per_tile:
+                state.refuse_repeated_draws(jaxpr)
+            names = _names("output", result[0] if self.options.has_aux else result)
+            self._traces[key] = Trace(jaxpr, jax.tree.structure(result), names)
+        return self._traces[key]
+
+    def call(self, *tiles: Any) -> Any:
+        return state.call_purely(self.fn, self.tree.unflatten(tiles), self.args, self.kwargs)
+
+    def _call_on_tile(self, number: Array, origin: Array, *tiles: Array) -> Any:
+        args, kwargs = state.with_folded_keys(self.args, self.kwargs, number)
+        if self.options.pass_origin:
+            kwargs["origin"] = origin
+        result = state.call_purely(self.fn, self.tree.unflatten(tiles), args, kwargs)
+        if self.options.has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(
+                f"has_aux=True, but fn returned {jax.tree.structure(result)}.\n"
+                "Return a pair, (output, aux)."
+            )
+        return result
+
+    def out_dims(self, trace: Trace) -> list[tuple[int, ...]]:
+        """Where the tiled axes lie in each output leaf, when no analysis says."""
+        given = self.options.out_axes
+        per_leaf = [given] * len(trace.names)
+        if given is not None and not _is_axes(given):
+            output = trace.tree.children()[0] if self.options.has_aux else trace.tree
+            try:
+                per_leaf = output.flatten_up_to(given)
+            except ValueError as error:
+                raise ValueError(
+                    f"out_axes={given!r} does not match the output, {output}.\n"
+                    "Give one tuple of axes for all leaves, or one for each."
+                ) from error
+        return [
+            self._out_dims(*column)
+            for column in zip(trace.names, trace.types, per_leaf, strict=False)
+        ]
+
+    def _out_dims(self, name: str, leaf: Any, given: Any) -> tuple[int, ...]:
+        if leaf.ndim < len(self.axes) or (given is None and leaf.ndim != self.rank):
+            raise ValueError(
+                f"{name} has shape {leaf.shape} for a tile of rank {self.rank}, so it is unclear "
+                f"where the tiled axes {self.axes} went.\nName them with out_axes. If it has none, "
+                "return it as aux with has_aux=True, under Blend or Concat."
+            )
+        dims = self.axes if given is None else arguments.checked_axes("out_axes", given, leaf.shape)
+        return arguments.per_axis("out_axes", dims, len(self.axes))
+
+
+def _is_axes(value: Any) -> bool:
+    entries = value if arguments.is_sequence(value) else [value]
+    return all(hasattr(entry, "__index__") and not np.ndim(entry) for entry in entries)
