@@ -90,6 +90,41 @@ def mean(values, _):
     return padded_mean(values, 0)
 
 
+def norm(p):
+    def rule(values, _):
+        size = np.linalg.norm(values, p) if len(values) else 0.0
+        if p == np.inf and size:
+            return size, np.sign(values) * maximum(abs(values), _)[1]
+        with np.errstate(all="ignore"):
+            return size, np.where(values == 0, 0, np.sign(values) * (abs(values) / size) ** (p - 1))
+
+    return rule
+
+
+def median(values, _):
+    if not len(values):
+        return np.nan, values
+    if np.isnan(values).any():
+        return maximum(values, _)
+    middle = np.sort(values)[[(len(values) - 1) // 2, len(values) // 2]]
+    firsts = [np.arange(len(values)) == np.argmax(values == value) for value in middle]
+    with np.errstate(invalid="ignore"):
+        return np.median(values), np.mean(firsts, 0)
+
+
+def variance(values, _):
+    if not len(values):
+        return np.nan, values
+    return values.var(), 2 * (values - values.mean()) / len(values)
+
+
+def weighted_by_itself(values, _):
+    if values.sum() <= 0:
+        return 0.0, np.zeros_like(values)
+    result = (values**2).sum() / values.sum()
+    return result, (2 * values - result) / values.sum()
+
+
 @st.composite
 def geometries(draw, long=False, valid=True):
     """An array's shape, and keyword arguments that pool it."""

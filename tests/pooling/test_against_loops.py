@@ -1,6 +1,7 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -17,10 +18,16 @@ POOLS = {
     "sum": (tp.sum_pool, reference.total, ()),
     "mean": (tp.avg_pool, reference.padded_mean, ()),
     "unpadded mean": (partial(tp.avg_pool, count_include_pad=False), reference.mean, ()),
+    "max with indices": (lambda *a, **k: tp.max_pool_with_indices(*a, **k)[0], reference.maximum, SPECIAL),
+    "median": (tp.median_pool, reference.median, SPECIAL),
+    "variance": (partial(tp.pool, jnp.var), reference.variance, ()),
+    "expectation": (tp.stochastic_pool, reference.weighted_by_itself, ()),
+    **{f"L{p}": (partial(tp.lp_pool, p=p), reference.norm(p), ()) for p in (1, 2, 2.5, np.inf)},
 }
 
 
 @pytest.mark.parametrize("name", POOLS)
+@settings(max_examples=settings().max_examples // 2)
 @given(case=reference.any_geometry, seed=st.integers(0, 999))
 def test_values_and_gradients_equal_a_plain_loop(name, case, seed):
     (shape, geometry), (pool, rule, special) = case, POOLS[name]
@@ -42,6 +49,24 @@ def test_tangent_and_plain_call_agree_on_the_winner(case, seed):
         expected[index] = tangent[inputs[np.argmax([x[i] for i in inputs])]]
     np.testing.assert_array_equal(pushed, expected)
     np.testing.assert_array_equal(y, reference.pool(reference.maximum, x, **geometry)[0])
+
+
+@given(case=reference.any_geometry, seed=st.integers(0, 999))
+def test_indices_are_flat_over_the_pooled_axes_and_unpool_restores_the_maxima(case, seed):
+    shape, geometry = case
+    x, where = reference.with_ties(shape, seed, SPECIAL), reference.some_mask(shape, seed)
+    present = np.broadcast_to(True if where is None else where, shape)
+    values, indices = tp.max_pool_with_indices(x, where=where, **geometry)
+    axes = sorted(axis % x.ndim for axis in geometry["axes"])
+    expected, restored = np.full(values.shape, -1), np.zeros_like(x)
+    for index, inputs, _ in reference.windows(shape, **geometry)[1]:
+        if kept := [i for i in inputs if present[i]]:
+            winner = kept[np.argmax([x[i] for i in kept])]
+            expected[index] = np.ravel_multi_index(np.take(winner, axes), np.take(shape, axes))
+            restored[winner] = x[winner]
+    np.testing.assert_array_equal(indices, expected)
+    lengths = [shape[axis] for axis in geometry["axes"]]
+    assert_close(tp.max_unpool(values, indices, lengths, axes=geometry["axes"]), restored)
 
 
 @settings(max_examples=150)

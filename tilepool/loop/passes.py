@@ -30,12 +30,12 @@ class Canvas(NamedTuple):
     """An array that tiles add into. An `image` is a final result, which may be sharded or stored."""
 
     shape: tuple[Any, ...]
-    dtype: Any
+    dtype: Any  # None for whatever the tiles give.
     image: bool
 
     def settled(self, total: Any) -> Any:
         """The canvas's sums, a JAX or a NumPy array, in its own dtype."""
-        if total.dtype == self.dtype:
+        if self.dtype is None or total.dtype == self.dtype:
             return total
         return (total if jnp.issubdtype(self.dtype, jnp.inexact) else total.round()).astype(
             self.dtype

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -107,7 +108,7 @@ class Regular:
 
         lags = [np.unique(np.arange(w.size) * w.dilation // w.stride).tolist() for w in windows]
         total = functools.reduce(jnp.add, map(at_lags, itertools.product(*lags)))
-        assert total.ndim == rank + len(windows)
+        chex.assert_rank(total, rank + len(windows))
         return self._pad(total.reshape(flat), [(-low, -high) for low, high in ends])
 
     def _pad(self, x: Array, ends: Sequence[tuple[int, int]]) -> Array:

@@ -68,7 +68,7 @@ def avg_pool(
     return _avg_pool(windows, bool(count_include_pad), x, as_mask(where, x))
 
 
-def masked_sums(x: Array, mask: Array | None, windows: Sequence[Windows]) -> Array:
+def window_sums(x: Array, windows: Sequence[Windows], mask: Array | None = None) -> Array:
     x = x if mask is None else jnp.where(mask, x, 0)
     return sums(readable(x, windows), stages_for(windows))
 
@@ -77,7 +77,7 @@ def masked_sums(x: Array, mask: Array | None, windows: Sequence[Windows]) -> Arr
 def _sum_pool(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Array:
     floats = jnp.issubdtype(x.dtype, jnp.inexact)
     wide = widened(x) if floats else x.astype(jax.eval_shape(jnp.sum, x).dtype)
-    return described(narrowed(masked_sums(wide, mask, windows), x), "sum_pool", windows, x, mask)
+    return described(narrowed(window_sums(wide, windows, mask), x), "sum_pool", windows, x, mask)
 
 
 def _tap_counts(windows: Sequence[Windows], with_padding: bool, like: Array) -> Any:
@@ -96,7 +96,7 @@ def _tap_counts(windows: Sequence[Windows], with_padding: bool, like: Array) -> 
 def _avg_pool(
     windows: tuple[Windows, ...], with_padding: bool, x: Array, mask: Array | None
 ) -> Array:
-    total = masked_sums(widened(x), mask, windows)
+    total = window_sums(widened(x), windows, mask)
     counts = _tap_counts(windows, with_padding, total)
     present = presence(mask, x, windows)
     if present is None:

@@ -23,12 +23,12 @@ def extremes(monoid: Monoid, x: Array, present: Array | None, stages: Sequence[S
     return _extremes(monoid, *_prepared(monoid, x, present, stages)).astype(x.dtype)
 
 
-def labels_of_maxima(
+def labelled_maxima(
     labels: Array, x: Array, present: Array | None, stages: Sequence[Stage]
-) -> Array:
-    """The label that each window's winner has, or 0 where the window is empty."""
-    _, trail = _values_and_trail(MAX, *_prepared(MAX, jax.lax.stop_gradient(x), present, stages))
-    return _follow(labels, trail)
+) -> tuple[Array, Array]:
+    """The maximum of each window and its winner's label, which is 0 where the window is empty."""
+    y, trail = _values_and_trail(MAX, *_prepared(MAX, jax.lax.stop_gradient(x), present, stages))
+    return _at_winners(y.astype(x.dtype), x, trail), _follow(labels, trail)
 
 
 def _prepared(
@@ -127,3 +127,14 @@ def _forward_mode(monoid: Monoid, primals: Any, tangents: Any) -> tuple[Array, A
     x, *constants = primals
     y, pullback = jax.vjp(lambda x: _reversible(monoid, x, *constants), x)
     return y, jax.linear_transpose(pullback, y)((tangents[0],))[0]
+
+
+@jax.custom_jvp
+def _at_winners(y: Array, x: Array, trail: Trail) -> Array:
+    """`y`, which the search that left `trail` found in `x`, with the derivative that it has."""
+    return y
+
+
+@_at_winners.defjvp
+def _tangent_at_winners(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _at_winners(*primals), linear(_follow, _route, tangents[1], primals[2])

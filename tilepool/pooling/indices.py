@@ -1,0 +1,157 @@
+"""Max pooling that reports where each maximum lies, and the unpooling that puts it back."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import ad
+from jax.typing import ArrayLike
+
+from tilepool.annotation import Annotation, annotate
+from tilepool.geometry import arguments
+from tilepool.geometry.arguments import Ints
+from tilepool.geometry.link import Link
+from tilepool.geometry.windows import Padding, Windows, lay_windows
+from tilepool.pooling.entry import as_array, as_mask, as_real, described, presence, readable
+from tilepool.pooling.stages import Regular, stages_for
+from tilepool.pooling.winners import labelled_maxima
+
+
+def max_pool_with_indices(
+    x: ArrayLike,
+    window_shape: Ints,
+    strides: Ints | None = None,
+    padding: Padding = "VALID",
+    *,
+    dilation: Ints = 1,
+    remainder: str = "drop",
+    axes: Ints | None = None,
+    where: ArrayLike | None = None,
+) -> tuple[Array, Array]:
+    """`max_pool`, and the index of each maximum.
+
+    Indices are flat and row-major over the pooled axes, from 0, as in PyTorch. A window that
+    `where` leaves empty gets -1.
+
+    Examples:
+        >>> values, indices = tp.max_pool_with_indices(jnp.array([[1, 9], [9, 2]]), (1, 2))
+        >>> values.tolist(), indices.tolist()
+        ([[9], [9]], [[1], [2]])
+    """
+    x = as_real(x, "max_pool_with_indices")
+    windows = lay_windows(x.shape, window_shape, strides, padding, dilation, remainder, axes)
+    return _with_indices(windows, x, as_mask(where, x))
+
+
+def _index_dtype(count: int) -> jnp.dtype:
+    dtype = jnp.result_type(int)
+    if count >= jnp.iinfo(dtype).max:
+        raise ValueError(
+            f"The pooled axes hold {count} elements, which is too many for {dtype} indices.\n"
+            'Call jax.config.update("jax_enable_x64", True) first.'
+        )
+    return dtype
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _with_indices(
+    windows: tuple[Windows, ...], x: Array, mask: Array | None
+) -> tuple[Array, Array]:
+    pooled = {w.axis for w in windows}
+    shape = [n if axis in pooled else 1 for axis, n in enumerate(x.shape)]
+    labels = 1 + lax.iota(_index_dtype(math.prod(shape)), math.prod(shape)).reshape(shape)
+    present = presence(mask, x, windows)
+    # Windows of one element need no stage, but then nothing would notice what is absent.
+    stages = stages_for(windows) or [Regular(windows[:1])]
+    y, found = labelled_maxima(readable(labels, windows), readable(x, windows), present, stages)
+    y = described(y, "max_pool_with_indices", windows, x, mask)
+    links = tuple((w.axis - x.ndim, w.link) for w in windows)
+    return y, annotate(found - 1, [y, x], Annotation("max_pool_with_indices", "indices", links))
+
+
+def max_unpool(
+    values: ArrayLike, indices: ArrayLike, output_shape: Ints, *, axes: Ints | None = None
+) -> Array:
+    """Put each value at its index in an array of zeros: a partial inverse of max pooling.
+
+    Where indices repeat, the last value stays and alone gets the gradient. An index out of range,
+    or negative, is dropped.
+
+    Args:
+        values: Pooled values.
+        indices: Their places, as `max_pool_with_indices` gives them.
+        output_shape: The lengths of the pooled axes before pooling.
+        axes: The pooled axes, as in `max_pool`.
+
+    Examples:
+        >>> x = jnp.array([1, 9, 2, 4])
+        >>> tp.max_unpool(*tp.max_pool_with_indices(x, (2,)), x.shape).tolist()
+        [0, 9, 0, 4]
+    """
+    values, indices = as_array(values), as_array(indices)
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise TypeError(
+            f"indices must be integers, but they are {indices.dtype}.\n"
+            "The order of the arguments is max_unpool(values, indices, output_shape)."
+        )
+    if indices.shape != values.shape:
+        raise ValueError(
+            f"indices has shape {indices.shape}, but values has {values.shape}.\n"
+            "Give each value one index."
+        )
+    lengths, axes = arguments.lengths_and_axes(
+        "output_shape", output_shape, axes, values.shape, "unpool"
+    )
+    return _unpool(tuple(sorted(zip(axes, lengths, strict=True))), values, indices)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _unpool(lengths: tuple[tuple[int, int], ...], values: Array, indices: Array) -> Array:
+    axes, plane = zip(*lengths, strict=True)
+    first, size = axes[0], math.prod(plane)
+    together = range(first, first + len(axes))
+
+    def flat(x: Array) -> Array:
+        x = jnp.moveaxis(x, axes, together)
+        return lax.collapse(x, together.start, together.stop)
+
+    y = _placed(first, size, flat(values), flat(indices).astype(_index_dtype(size)))
+    y = jnp.moveaxis(y.reshape(*y.shape[:first], *plane, *y.shape[first + 1 :]), together, axes)
+    links = tuple((axis - y.ndim, Link()) for axis in axes)
+    return annotate(y, [values, indices], Annotation("max_unpool", "unpooled", links))
+
+
+def _scattered(axis: int, size: int, updates: Array, places: Array, scatter: Any) -> Array:
+    """Scatter into zeros along one axis, dropping what is out of range."""
+    others = tuple(dim for dim in range(updates.ndim) if dim != axis)
+    numbers = lax.ScatterDimensionNumbers((), (axis,), (axis,), others, others)
+    shape = (*updates.shape[:axis], size, *updates.shape[axis + 1 :])
+    zeros = ad.zeros_like_aval(jax.typeof(updates).update(shape=shape))
+    return scatter(zeros, places[..., None], updates, numbers, mode="drop")
+
+
+def _without_repeats(axis: int, size: int, places: Array) -> Array:
+    """`places`, with all but the last of each repeat moved out of range."""
+    numbers = lax.broadcasted_iota(places.dtype, places.shape, axis)
+    last = _scattered(axis, size, numbers, places, lax.scatter_max)
+    return jnp.where(jnp.take_along_axis(last, places, axis, mode="clip") == numbers, places, size)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _placed(axis: int, size: int, values: Array, places: Array) -> Array:
+    # A CPU scatters in order, so the last repeat wins by itself.
+    places = lax.platform_dependent(
+        places, cpu=lambda p: p, default=functools.partial(_without_repeats, axis, size)
+    )
+    return _scattered(axis, size, values, places, lax.scatter)
+
+
+@_placed.defjvp
+def _placed_tangent(axis: int, size: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    places = _without_repeats(axis, size, primals[1])
+    return _placed(axis, size, *primals), _scattered(
+        axis, size, tangents[0], places, lax.scatter_add
+    )

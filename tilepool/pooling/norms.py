@@ -1,0 +1,123 @@
+"""Lp pooling, as a norm of norms that never overflows."""
+
+import functools
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from tilepool.geometry.arguments import Ints
+from tilepool.geometry.windows import Padding, Windows, lay_windows
+from tilepool.pooling.entry import as_array, as_mask, described, readable
+from tilepool.pooling.kernel_tools import MAX, SUM, fold, narrowed, unfused, widened
+from tilepool.pooling.linear import linear
+from tilepool.pooling.stages import Regular, Stage, stages_for
+from tilepool.pooling.totals import accumulate, sums
+from tilepool.pooling.winners import extremes
+
+
+def lp_pool(
+    x: ArrayLike,
+    window_shape: Ints,
+    strides: Ints | None = None,
+    padding: Padding = "VALID",
+    *,
+    dilation: Ints = 1,
+    remainder: str = "drop",
+    axes: Ints | None = None,
+    where: ArrayLike | None = None,
+    p: float = 2,
+) -> Array:
+    """`sum(abs(x) ** p) ** (1 / p)` over each window, with the arguments of `max_pool`.
+
+    `p` is any positive number, or `inf`. Large powers do not overflow, and the gradient at zero
+    is zero.
+
+    Examples:
+        >>> tp.lp_pool(jnp.array([-3.0, 4.0]), (2,)).tolist()
+        [5.0]
+    """
+    x = as_array(x)
+    if isinstance(p, np.ndarray | Array) and not isinstance(p, jax.core.Tracer) and p.ndim == 0:
+        p = p.item()
+    if not isinstance(p, numbers.Real):
+        raise TypeError(f"p={p!r} must be a plain number. Under jax.jit, make it static.")
+    if not p > 0:
+        raise ValueError(f"p={p} gives no norm. Use a positive number, or inf.")
+    windows = lay_windows(x.shape, window_shape, strides, padding, dilation, remainder, axes)
+    return _lp_pool(windows, float(p), x, as_mask(where, x))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _lp_pool(windows: tuple[Windows, ...], p: float, x: Array, mask: Array | None) -> Array:
+    wide = widened(x if mask is None else jnp.where(mask, x, jnp.zeros((), x.dtype)))
+    # Unlike `abs`, this has no slope at zero.
+    sizes = jnp.abs(wide) if x.dtype.kind == "c" else wide * jnp.sign(wide)
+    sizes, stages = readable(sizes, windows), stages_for(windows)
+    if p == 1:
+        y = sums(sizes, stages)
+    elif p == math.inf:
+        y = extremes(MAX, sizes, None, stages)
+    else:
+        y = accumulate(sizes, stages, functools.partial(_norms, p), functools.partial(_joined, p))
+    return described(narrowed(y, x.real), "lp_pool", windows, x, mask)
+
+
+def _joined(p: float, first: Array, second: Array) -> Array:
+    return _norms(p, Regular((Windows(0, 2, 2, 2, 1, 0, 1),)), jnp.stack([first, second]))[0]
+
+
+def _power(base: Array, exponent: float) -> Array:
+    """`base ** exponent` for a base that is not negative, and 0 at 0."""
+    if exponent.is_integer() and 0 < exponent < 2**31:
+        return lax.integer_pow(base, int(exponent))
+    positive = jnp.where(base == 0, 1, base)
+    # XLA vectorises `exp` and `log` for the CPU, but not `pow`.
+    power = jnp.sqrt(positive) if exponent == 0.5 else jnp.exp(exponent * jnp.log(positive))
+    return jnp.where(base == 0, 0, power)
+
+
+def _as_divisor(size: Array) -> Array:
+    return jnp.where((size == 0) | (size == jnp.inf), 1, size)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _norms(p: float, stage: Stage, sizes: Array) -> Array:
+    def scaled_by_the_largest(stage: Stage, sizes: Array) -> Array:
+        taps = functools.partial(_tap_or_zero, stage, sizes)
+        largest = fold(MAX, stage.size, taps)
+        total = fold(SUM, stage.size, lambda n: _power(taps(n) / _as_divisor(largest), p))
+        return largest * _power(total, 1 / p)
+
+    return unfused(scaled_by_the_largest, stage, sizes)
+
+
+def _tap_or_zero(stage: Stage, x: Array, number: Any) -> Array:
+    values, inside = stage.tap(x, number)
+    return jnp.where(inside, values, 0)
+
+
+@_norms.defjvp
+def _norms_tangent(p: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def slope(size: Array, norm: Array) -> Array:
+        return _power(size / _as_divisor(norm), p - 1)
+
+    def push(tangent: Array, stage: Stage, sizes: Array, norms: Array) -> Array:
+        def term(n: Any) -> Array:
+            return slope(_tap_or_zero(stage, sizes, n), norms) * _tap_or_zero(stage, tangent, n)
+
+        return fold(SUM, stage.size, term)
+
+    def pull(cotangent: Array, stage: Stage, sizes: Array, norms: Array) -> Array:
+        def term(tap: Array, cotangent: Array, norm: Array, size: Array) -> Array:
+            return jnp.where((tap >= 0) & (norm != 0), cotangent * slope(size, norm), 0)
+
+        return stage.spread(term, (cotangent, norms), (sizes,))
+
+    norms = _norms(p, *primals)
+    return norms, linear(push, functools.partial(unfused, pull), tangents[1], *primals, norms)
