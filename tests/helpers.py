@@ -1,5 +1,9 @@
+import math
+
 import jax
 import numpy as np
+
+import tilepool as tp
 
 
 def noise(*shape, seed=0, dtype=np.float32):
@@ -28,3 +32,35 @@ def value_and_pullback(fn, *args):
 
 def working_memory(fn, *args):
     return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def assert_tiles_exactly(fn, x, tile_shape, *stitch, tolerance=1e-4, **options):
+    """Values and input gradients equal the untiled ones, and there really are several tiles."""
+    assert math.prod(tp.plan_tiles(fn, x, tile_shape, *stitch, **options).grid_shape) > 1
+    tiled = tp.tile_subnet(fn, tile_shape, *stitch, **options)
+    assert_close(value_and_pullback(tiled, x), value_and_pullback(fn, x), tolerance)
+
+
+def convolve(x, size=3, stride=1, padding="SAME", seed=0, **options):
+    """A convolution that keeps the channels of a batched, channels-last array of any rank."""
+    rank, channels = x.ndim - 2, x.shape[-1]
+    kernel = noise(*[size] * rank, channels, channels, seed=seed) / (size**rank * channels) ** 0.5
+    space = "HWD"[:rank]
+    layout = f"N{space}C", f"{space}IO", f"N{space}C"
+    padding = padding if isinstance(padding, str) else [padding] * rank
+    options = {name: [value] * rank for name, value in options.items()}
+    return jax.lax.conv_general_dilated(
+        x, kernel.astype(x.dtype), [stride] * rank, padding, dimension_numbers=layout, **options
+    )
+
+
+def random_variables(module, *args, **kwargs):
+    """Variables for a Linen module, with no zero biases to hide a fault, and nothing compiled."""
+    shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), *args, **kwargs))
+    leaves, tree = jax.tree.flatten_with_path(shapes)
+
+    def draw(seed, path, leaf):
+        values = noise(*leaf.shape, seed=seed) / math.prod(leaf.shape[:-1]) ** 0.5
+        return 1 + values**2 if path[-1].key == "var" else values
+
+    return tree.unflatten(draw(seed, *pair) for seed, pair in enumerate(leaves))

@@ -18,7 +18,11 @@ POOLS = {
     "sum": (tp.sum_pool, reference.total, ()),
     "mean": (tp.avg_pool, reference.padded_mean, ()),
     "unpadded mean": (partial(tp.avg_pool, count_include_pad=False), reference.mean, ()),
-    "max with indices": (lambda *a, **k: tp.max_pool_with_indices(*a, **k)[0], reference.maximum, SPECIAL),
+    "max with indices": (
+        lambda *a, **k: tp.max_pool_with_indices(*a, **k)[0],
+        reference.maximum,
+        SPECIAL,
+    ),
     "median": (tp.median_pool, reference.median, SPECIAL),
     "variance": (partial(tp.pool, jnp.var), reference.variance, ()),
     "expectation": (tp.stochastic_pool, reference.weighted_by_itself, ()),

@@ -89,7 +89,9 @@ def test_the_gradient_of_a_norm_is_zero_at_zero(p):
 def test_medians_of_every_dtype_follow_numpy(dtype, size):
     x = np.random.default_rng(0).integers(-128, 128, (7, size))
     x = (x > 0 if dtype is bool else x).astype(dtype)
-    np.testing.assert_array_equal(tp.median_pool(x, size, axes=1)[:, 0], np.median(x.astype(float), 1))
+    np.testing.assert_array_equal(
+        tp.median_pool(x, size, axes=1)[:, 0], np.median(x.astype(float), 1)
+    )
 
 
 @pytest.mark.parametrize("remainder", ["partial", "shift"])
@@ -160,7 +162,9 @@ def test_fractional_windows_span_the_axis_in_nearly_even_steps(n, k, m):
 
     starts, gradients = map(np.asarray, jax.vmap(starts_and_gradient)(jax.random.split(KEY, 30)))
     assert (starts[:, -1] == n - k).all()
-    assert m == 1 or ((starts[:, 0] == 0).all() and (abs(np.diff(starts) - (n - k) / (m - 1)) < 1).all())
+    assert m == 1 or (
+        (starts[:, 0] == 0).all() and (abs(np.diff(starts) - (n - k) / (m - 1)) < 1).all()
+    )
     assert (len(np.unique(starts, axis=0)) > 1) == (m > 1 and (n - k) % (m - 1) > 0)
     np.testing.assert_array_equal(-gradients, (starts[..., None] == np.arange(n)).sum(1))
 

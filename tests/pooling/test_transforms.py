@@ -62,3 +62,12 @@ def test_the_gradient_of_max_saves_only_small_offsets():
     residuals = jax.tree.leaves(pullback)
     assert {leaf.dtype.name for leaf in residuals} == {"int8"}
     assert sum(leaf.nbytes for leaf in residuals) < 0.2 * x.nbytes
+
+
+@pytest.mark.parametrize("options", [{}, {"strides": 1, "dilation": 2}])
+def test_second_derivatives_keep_the_first_of_tied_maxima(options):
+    def cubed(x):
+        return (tp.max_pool(x, (2,), **options)[0] ** 3).sum()
+
+    for hessian in (jax.hessian(cubed), jax.jacrev(jax.grad(cubed))):
+        assert_close(jax.jit(hessian)(jnp.ones(4)), jnp.zeros((4, 4)).at[0, 0].set(6))

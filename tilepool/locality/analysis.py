@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -80,13 +80,22 @@ class Analysis:
                 levels.update(dict.fromkeys(node.outputs, level))
         return levels
 
+    def _downstream(self, values: Iterable[Value], but: Collection[Node] = ()) -> set[Value]:
+        found = set(values)
+        for node in self.order:
+            if node not in but and not found.isdisjoint(node.inputs):
+                found.update(node.outputs)
+        return found
+
+    @functools.cached_property
+    def from_image(self) -> set[Value]:
+        """The values that need the image itself, and not only its statistics."""
+        return self._downstream(self.graph.inputs, but=set(self.statistics))
+
     def depends_on_all(self, value: Value, grid_axis: int) -> bool:
         """Whether `value` depends on a statistic over the whole of an axis."""
-        found = {node.outputs[0] for node in self.trackers[grid_axis].reductions}
-        for node in self.order:
-            if not found.isdisjoint(node.inputs):
-                found.update(node.outputs)
-        return value in found
+        reductions = self.trackers[grid_axis].reductions
+        return value in self._downstream(node.outputs[0] for node in reductions)
 
     def reach(self, grid_axis: int, output: Track) -> tuple[int, int, int]:
         """The most input pixels that a position reads, and how far they lie before and after it."""

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from tilepool.jaxprs import inner_jaxprs, opened
@@ -62,7 +63,11 @@ def origin(value: Value) -> Value:
 
 
 def _bind(eqn: JaxprEqn, *args: Any) -> Sequence[Any]:
-    with eqn.ctx.manager:
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
         result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return result if eqn.primitive.multiple_results else [result]
 
@@ -210,7 +215,11 @@ class Graph:
         return [*carry, *(stacked(*column) for column in columns)]
 
     def schedule(
-        self, wanted: Collection[Value], known: Collection[Value], opening: Collection[Node] = ()
+        self,
+        wanted: Collection[Value],
+        known: Collection[Value],
+        opening: Collection[Node] = (),
+        effects: bool = False,
     ) -> list[Node]:
         """The nodes that give `wanted` from `known`, in order, nested wherever possible."""
         open_nodes = {*opening, *(scope for v in (*wanted, *known) for scope in enclosing(v))}
@@ -220,7 +229,7 @@ class Graph:
             for node in reversed(nodes):
                 if node in open_nodes:
                     visit(node.inner or ())
-                elif not needed.isdisjoint(node.outputs):
+                elif not needed.isdisjoint(node.outputs) or (effects and node.eqn.effects):
                     order.append(node)
                     needed.update(value for value in node.inputs if value not in known)
 
@@ -229,15 +238,20 @@ class Graph:
 
 
 def evaluate(
-    order: Sequence[Node], wanted: Sequence[Value], known: Mapping[Value, Any]
+    order: Sequence[Node],
+    wanted: Sequence[Value],
+    known: Mapping[Value, Any],
+    adjusting: Mapping[Node, Callable[[list[Any]], list[Any]]] | None = None,
 ) -> list[Any]:
+    """Run the nodes of a schedule. `adjusting` may change the operands of some."""
     values = dict(known)
 
     def read(value: Value) -> Any:
         return values[value] if value in values or value.constant is None else value.constant
 
     for node in order:
-        for value, result in zip(node.outputs, node.run(*map(read, node.inputs)), strict=True):
+        operands = (adjusting or {}).get(node, list)([read(value) for value in node.inputs])
+        for value, result in zip(node.outputs, node.run(*operands), strict=True):
             values.setdefault(value, result)
     return [read(value) for value in wanted]
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilepool.geometry.link import Link
-from tilepool.locality.graph import Graph, Node, Value, origin
+from tilepool.locality.graph import Graph, Node, Value, enclosing, origin
 from tilepool.locality.resize import resize_paths
-from tilepool.locality.rules import Path
+from tilepool.locality.rules import RULES, SAME, Path
 
 
 def reading_order(graph: Graph) -> list[Node]:
@@ -124,17 +124,49 @@ def _positions(value: Value, main: Value, dim: int) -> Sequence[int] | None:
     return [positions[0]] * value.shape[dim] if len(positions) == 1 else None
 
 
-def _resize(node: Node) -> Node | None:
-    for image, table in ((0, 1), (1, 0)):
-        if found := resize_paths(node, image, table):
-            paths, params = found
-            return _stand_in(node, "jax.image.resize", [node.inputs[image]], paths, **params)
-    return None
+def _nearest_resize(node: Node) -> Node | None:
+    found = resize_paths(node, 0, 1)
+    return found and _stand_in(node, "jax.image.resize", node.inputs[:1], found[0], **found[1])
+
+
+def _smooth_resize(node: Node) -> Node | None:
+    """One product per axis, read as a whole: `einsum` orders them by their sizes."""
+    if not node.scope or node.scope.name != "jit":
+        return None
+    value, methods = node.inputs[0], set()
+    paths = {dim: Path(0, dim, dim) for dim in range(len(value.shape))}
+    while (step := value.producer) and node.scope in enclosing(step):
+        if step.name == "dot_general":
+            sides = ((i, resize_paths(step, i, 1 - i)) for i in (0, 1))
+            image, found = next(((i, found) for i, found in sides if found), (0, None))
+            if not found or any(p.link != SAME != paths[p.out_dim].link for p in found[0]):
+                break
+            earlier = found[0]
+            methods.add(found[1]["method"])
+        elif step.name in ("transpose", "result"):
+            image, earlier = 0, list(RULES[step.name](step))
+        else:
+            break
+        paths = {
+            p.dim: Path(
+                0,
+                p.dim,
+                (later := paths[p.out_dim]).out_dim,
+                later.link if p.link == SAME else p.link,
+            )
+            for p in earlier
+        }
+        value = step.inputs[image]
+    if not methods:
+        return None
+    return _stand_in(
+        node, "jax.image.resize", [value], sorted(paths.values()), methods=sorted(methods)
+    )
 
 
 _PATTERNS = {
     "tilepool": _pooling,
     "concatenate": _border_padding,
-    "dot_general": _resize,
-    "gather": _resize,
+    "gather": _nearest_resize,
+    "result": _smooth_resize,
 }

@@ -1,6 +1,7 @@
 """Checks that a network at the tile's size is the network that was analysed at the image's."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,10 +48,13 @@ class Twin:
 
     def _differs(self, node: Node) -> NotLocalError:
         lengths = tuple(tracker.length for tracker in self.analysis.trackers.values())
+        pools = "window" in node.name or "pool" in node.params.get("operation", "")
+        hint = "To pool a whole axis, use jnp.mean or jnp.max, which are exact.\n" * pools
         return refusal(
             node,
             f"is not the same operation on inputs of lengths {tuple(self.lengths.values())} and "
             f"{lengths}, so it depends on the image's size or on a position in it",
+            hint + WAYS_OUT,
         )
 
     def _pair(self, node: Node, twin: Node) -> bool:
@@ -98,6 +102,18 @@ class Twin:
             shape[track.dim] = shape[track.dim] // track.length * length
         other = self.of[value].aval
         return tuple(shape) == other.shape and value.aval.dtype == other.dtype
+
+    def positions(self, value: Value, grid_axis: int) -> jax.Array:
+        """For each element of the twin of `value`, its position in the tile along a grid axis."""
+        tracks = self.analysis.tracks(value)
+        track, shape = tracks[grid_axis], self.of[value].shape
+        # After a reshape, other tiled axes may lie inside this one's positions.
+        nested = [a for a, t in tracks.items() if t.dim == track.dim and t.inner < track.inner]
+        inner = track.inner * math.prod(self.length(value, a) for a in nested)
+        inner //= math.prod(tracks[a].length for a in nested)
+        shape = tuple(n if dim == track.dim else 1 for dim, n in enumerate(shape))
+        elements = jax.lax.broadcasted_iota(np.int32, shape, track.dim)
+        return elements // inner % self.length(value, grid_axis)
 
     def length(self, value: Value, grid_axis: int) -> int:
         tracker = self.analysis.trackers[grid_axis]

@@ -59,13 +59,16 @@ class Pass(NamedTuple):
     parts: Sequence[Part]
     canvases: Sequence[Canvas]
 
-    def steps(self, shapes: Sequence[Any], step: int | None) -> tuple[list[Route], list[Body]]:
-        """The routes and bodies of a sweep over inputs of `shapes`, `step` tiles at a time."""
+    def steps(self, types: Sequence[Any], step: int | None) -> tuple[list[Route], list[Body]]:
+        """The routes and bodies of a sweep over inputs of `types`, `step` tiles at a time."""
+        # vmap folds tiles into a convolution's batch, which would shuffle it between devices.
+        step = 1 if any(map(_may_be_sharded, types)) else step
+        shapes = [leaf.shape for leaf in types]
         routes = [self._route(part, shapes, step) for part in self.parts]
         return routes, [_body(*pair) for pair in zip(self.parts, routes, strict=True)]
 
     def run(self, inputs: Sequence[Array], step: int | None) -> list[Array]:
-        routes, bodies = self.steps([x.shape for x in inputs], step)
+        routes, bodies = self.steps([jax.typeof(x) for x in inputs], step)
         totals = sweep(routes, bodies, inputs, [canvas.shape for canvas in self.canvases])
         return [canvas.settled(total) for canvas, total in zip(self.canvases, totals, strict=True)]
 
@@ -78,6 +81,11 @@ class Pass(NamedTuple):
             tuple(frames.inside(*pair) for pair in zip(part.reads, shapes, strict=True)),
             tuple(frames.inside(write.frame, canvas.shape) for write, canvas in writes),
         )
+
+
+def _may_be_sharded(leaf: Any) -> bool:
+    mesh = leaf.sharding.mesh
+    return any(leaf.sharding.spec) or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
 def _default_step(part: Part, count: int) -> int:

@@ -27,8 +27,8 @@ def labelled_maxima(
     labels: Array, x: Array, present: Array | None, stages: Sequence[Stage]
 ) -> tuple[Array, Array]:
     """The maximum of each window and its winner's label, which is 0 where the window is empty."""
-    y, trail = _values_and_trail(MAX, *_prepared(MAX, jax.lax.stop_gradient(x), present, stages))
-    return _at_winners(y.astype(x.dtype), x, trail), _follow(labels, trail)
+    y, trail = _values_and_trail(MAX, *_prepared(MAX, x, present, stages))
+    return y.astype(x.dtype), _follow(labels, trail)
 
 
 def _prepared(
@@ -76,12 +76,12 @@ def _values_and_trail(
 
         return extreme, fold(MIN, stage.size, number_if_extreme)
 
-    trail = []
+    y, trail = jax.lax.stop_gradient(x), []
     for stage in stages:
-        x, offsets = unfused(search, stage, x, present)
+        y, offsets = unfused(search, stage, y, present)
         present = None if present is None else offsets < stage.size
         trail.append((stage, offsets))
-    return x, trail
+    return _at_winners(y, x, trail), trail
 
 
 def _route(cotangent: Array, trail: Trail) -> Array:
@@ -131,7 +131,7 @@ def _forward_mode(monoid: Monoid, primals: Any, tangents: Any) -> tuple[Array, A
 
 @jax.custom_jvp
 def _at_winners(y: Array, x: Array, trail: Trail) -> Array:
-    """`y`, which the search that left `trail` found in `x`, with the derivative that it has."""
+    """`y`, which the search that left `trail` found in `x`, for higher derivatives to follow."""
     return y
 
 

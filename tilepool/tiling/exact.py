@@ -147,7 +147,7 @@ def _trusted(
         other[a] = k if sum(halos[a]) + aligns[a] <= k < lengths[a] else lengths[a] + aligns[a]
     second, image = subnet.trace(other, per_tile=True), attempt(subnet, lengths)
     out_dims, targets = subnet.out_dims(second), []
-    for i, (name, leaf, dims) in enumerate(zip(second.names, second.types, out_dims, strict=True)):
+    for i, (name, leaf, dims) in enumerate(zip(second.names, second.types, out_dims, strict=False)):
         # A network of one fixed size can only be taken to keep that size.
         shape = image.types[i].shape if image else resized(leaf.shape, dims, lengths)
         tracks = {a: Track(dim, shape[dim], Fraction(1)) for a, dim in enumerate(dims)}
@@ -163,7 +163,7 @@ def _trusted(
     grid.require_room(halos)
     rows, trace = grid.rows(targets), subnet.trace(grid.sizes, per_tile=True)
     writes, shapes = [], []
-    for name, leaf, tracks, dims in zip(trace.names, trace.types, targets, out_dims, strict=True):
+    for name, leaf, tracks, dims in zip(trace.names, trace.types, targets, out_dims, strict=False):
         for a in cuts:
             if rows[a].span(tracks[a]).size != leaf.shape[dims[a]]:
                 raise _unassembled(subnet, name, a, aligns[a], leaf.shape, grid.sizes)
@@ -212,8 +212,9 @@ def _analysed(
         reading.confirm()
         grid.require_room(halos())
     trace, twin = reading.twin({a: grid.sizes[a] for a in cuts})
-    passes = ExactPasses(subnet, trace, twin, grid.rows)
-    placed = [twin.analysis.placed[value] for value in twin.analysis.graph.outputs]
+    passes = ExactPasses(subnet, twin, grid.rows)
+    outputs = twin.analysis.graph.outputs
+    placed = [twin.analysis.placed[value] if value in passes.images else {} for value in outputs]
 
     def run(execute: Execute) -> list[Any]:
         results, refusal = passes.run(execute), reading.gradient_refusal

@@ -12,10 +12,11 @@ from tilepool.locality.tracks import Track
 from tilepool.locality.twin import Twin
 from tilepool.loop import frames
 from tilepool.loop.passes import Canvas, Part, Pass
+from tilepool.tiling.guards import halo_guards
 from tilepool.tiling.job import Execute
 from tilepool.tiling.ownership import Row, owned_write
 from tilepool.tiling.statistics import Statistic
-from tilepool.tiling.subnet import Subnet, Trace
+from tilepool.tiling.subnet import Subnet
 
 
 class ExactPasses:
@@ -24,13 +25,12 @@ class ExactPasses:
     def __init__(
         self,
         subnet: Subnet,
-        trace: Trace,
         twin: Twin,
         lay: Callable[[Sequence[Mapping[int, Track]]], list[Row]],
     ) -> None:
-        self.subnet, self.trace, self.twin, self.analysis = subnet, trace, twin, twin.analysis
+        self.subnet, self.twin, self.analysis = subnet, twin, twin.analysis
         analysis, outputs = self.analysis, self.analysis.graph.outputs
-        self.images = list(dict.fromkeys(value for value in outputs if analysis.placed[value]))
+        self.images = [value for value in outputs if value in analysis.from_image]
         by_level: dict[int, list[Node]] = {}
         for node in analysis.statistics:
             by_level.setdefault(analysis.levels[node.outputs[0]] - 1, []).append(node)
@@ -93,13 +93,13 @@ class ExactPasses:
         wanted = [twin.of[v] for v in (*(statistic.operand for statistic in statistics), *images)]
 
         def on_tile(index: Array, *tiles: Array) -> list[Array]:
-            if not values and not statistics:
-                results = dict(zip(analysis.graph.outputs, self.trace(*tiles), strict=True))
-                return [results[value] for value in images]
             given = dict(zip(twin.graph.inputs, tiles, strict=True))
             for value, array in values.items():
                 given[twin.of[value]] = self._seen_from(index, rows, value, array)
-            found = evaluate(twin.graph.schedule(wanted, given), wanted, given)
+            guards = halo_guards(twin, rows, index)
+            opening = [scope for node in guards for scope in enclosing(node)]
+            order = twin.graph.schedule(wanted, given, opening, effects=len(self.passes) == 1)
+            found = evaluate(order, wanted, given, guards)
             pairs = zip(statistics, found, strict=False)
             parts = [part for statistic, x in pairs for part in statistic.partial(index, x)]
             return parts + found[len(statistics) :]

@@ -1,29 +1,57 @@
-"""What becomes of a finished block of streamed output before it is written."""
+"""What `finish` makes of an output: learned from two tiny blocks, before any real one exists."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from tilepool.tiling.job import Job, resized
-from tilepool.tiling.subnet import Subnet
 
 
-class Finish:
-    """`outline` is the tree and the shapes of the output, without its aux, after `finish`."""
+class Finished(NamedTuple):
+    """An output as it is stored. `dims` gives the new place of each of its tiled axes."""
 
-    def __init__(self, finish: Callable[[Any], Any] | None, job: Job, subnet: Subnet) -> None:
-        tree = job.tree.children()[0] if subnet.options.has_aux else job.tree
-        outputs = [jax.ShapeDtypeStruct(c.shape, c.dtype) for c in job.results[: tree.num_leaves]]
-        self.dims = [[dim for dim in dims if dim is not None] for dims in job.out_dims]
-        self.finish = finish
-        if finish is not None:
-            pairs = zip(outputs, self.dims, job.results, strict=False)
-            outputs = [
-                _finished(finish, leaf, dims) if c.image else leaf for leaf, dims, c in pairs
-            ]
-        self.outline = tree, outputs
+    shape: tuple[Any, ...]
+    dtype: Any
+    dims: dict[int, int]
+    finish: Callable[[Any], Any] | None
 
 
-def _finished(finish: Callable[[Any], Any], leaf: Any, dims: Sequence[int]) -> Any:
-    return jax.eval_shape(finish, leaf)
+def finished_outputs(finish: Any, job: Job, has_aux: bool) -> tuple[Any, list[Finished]]:
+    """The tree of the output, without its aux, and its leaves after `finish`."""
+    tree = job.tree.children()[0] if has_aux else job.tree
+    functions = jax.tree.leaves(finish, lambda leaf: leaf is None or callable(leaf))
+    if finish is None or callable(finish):
+        functions = [finish if canvas.image else None for canvas in job.results[: tree.num_leaves]]
+    if len(functions) != tree.num_leaves or not all(f is None or callable(f) for f in functions):
+        raise TypeError(
+            f"finish={finish!r} does not match the output, {tree}.\n"
+            "Give one function for all leaves, or a function or None for each."
+        )
+    leaves = []
+    for function, canvas, out_dims in zip(functions, job.results, job.out_dims, strict=False):
+        dims = [dim for dim in out_dims if dim is not None]
+        same = Finished(canvas.shape, canvas.dtype, {dim: dim for dim in dims}, None)
+        leaves.append(_after(function, same, dims) if function else same)
+    return tree, leaves
+
+
+def _after(finish: Callable[[Any], Any], output: Finished, dims: Sequence[int]) -> Finished:
+    lengths = range(2, 2 + len(dims))
+    with np.errstate(all="ignore"):
+        small, large = (
+            np.asarray(finish(np.ones(resized(output.shape, dims, block), output.dtype)))
+            for block in (lengths, [2 * n for n in lengths])
+        )
+    pairs = enumerate(zip(small.shape, large.shape, strict=False))
+    moved = {(old, new): dim for dim, (old, new) in pairs if old != new}
+    if set(moved) != {(n, 2 * n) for n in lengths}:
+        raise ValueError(
+            f"finish turns a block of shape {resized(output.shape, dims, lengths)} into "
+            f"{small.shape}, but it must keep the lengths of the tiled axes {tuple(dims)}.\n"
+            "Do anything that mixes positions inside fn."
+        )
+    places = {dim: moved[n, 2 * n] for dim, n in zip(dims, lengths, strict=True)}
+    shape = resized(small.shape, list(places.values()), [output.shape[dim] for dim in places])
+    return Finished(shape, small.dtype, places, finish)

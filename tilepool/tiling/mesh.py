@@ -16,6 +16,8 @@ from tilepool.loop.primitive import Route, sweep
 from tilepool.tiling.job import Job, Stitch
 from tilepool.tiling.subnet import Subnet
 
+_MOST_AXES = 32
+
 
 class Shard(NamedTuple):
     """A device's `length` positions along `axis`, and how far tiles reach beyond them."""
@@ -31,7 +33,7 @@ class Split:
 
     def __init__(self, one: Pass, subnet: Subnet, step: int | None, devices: int) -> None:
         shapes = [leaf.shape for leaf in subnet.types]
-        routes, self.bodies = one.steps(shapes, step)
+        routes, self.bodies = one.steps(subnet.types, step)
         self.devices = devices
         self.owners = [self._owners(route.reads[0][0], shapes[0]) for route in routes]
         self.reads = [
@@ -152,14 +154,15 @@ def devices_along(name: str) -> int:
     return mesh.shape[name]
 
 
-def _specs(dims: Iterable[int | None], shapes: Iterable[Any], name: str) -> list[PartitionSpec]:
+def _specs(
+    dims: Iterable[Sequence[int | None]], arrays: Iterable[Any], name: str, devices: int
+) -> list[PartitionSpec]:
     """JAX shards only lengths that the device count divides. Other arrays are replicated."""
-    devices = devices_along(name)
     return [
         PartitionSpec(*[None] * dim, name)
-        if dim is not None and shape[dim] % devices == 0
+        if dim is not None and array.shape[dim] % devices == 0
         else PartitionSpec()
-        for dim, shape in zip(dims, shapes, strict=True)
+        for (dim, *_), array in zip(dims, arrays, strict=True)
     ]
 
 
@@ -177,7 +180,7 @@ def run(
     subnet: Subnet, stitch: Stitch, inputs: Sequence[Array], step: int | None, name: str
 ) -> Any:
     devices, mesh = devices_along(name), jax.sharding.get_abstract_mesh()
-    in_specs = _specs((dims[0] for dims in subnet.dims), (x.shape for x in inputs), name)
+    in_specs = _specs(subnet.dims, inputs, name, devices)
     if mesh.axis_types[mesh.axis_names.index(name)] == AxisType.Explicit:
         inputs = [_resharded(x, spec, name) for x, spec in zip(inputs, in_specs, strict=True)]
     outlines = []
@@ -193,7 +196,7 @@ def run(
                 raise _too_thin(whole, stitch, split.thin, devices)
             return split.run(one, shards, name)
 
-        specs = _specs((dims[0] for dims in job.out_dims), (c.shape for c in job.results), name)
+        specs = _specs(job.out_dims, job.results, name, devices)
         outlines.append((job.tree, specs))
         results = list(zip(job.run(execute), specs, strict=True))
         return [[result for result, own in results if own == spec] for spec in out_specs]
@@ -213,6 +216,3 @@ def run(
     groups = dict(zip(out_specs, map(iter, jax.jit(mapped)(*inputs)), strict=True))
     tree, specs = outlines[0]
     return tree.unflatten(next(groups[spec]) for spec in specs)
-
-
-_MOST_AXES = 32

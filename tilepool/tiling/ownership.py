@@ -35,6 +35,11 @@ class Row(NamedTuple):
         first, stop = look_up(bounds[:-1] - starts, i), look_up(bounds[1:] - starts, i)
         return (positions >= first) & (positions < stop)
 
+    def trusted(self, track: Track, i: Array, positions: Array) -> Array:
+        """Which `positions` of tile `i` hold the same values as in the untiled network."""
+        low, high = track.low * (i > 0), track.high * (i < len(self.starts) - 1)
+        return (positions >= low) & (positions < track.length_in(self.size, self.length) - high)
+
 
 def _overlap(tracks: Iterable[Track], n: int) -> int:
     return max((math.ceil(track.overlap(n)) for track in tracks), default=0)

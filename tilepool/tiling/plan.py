@@ -8,10 +8,10 @@ from typing import Any
 import jax
 
 from tilepool.geometry.arguments import Ints
-from tilepool.tiling import mesh, state
+from tilepool.tiling import mesh
 from tilepool.tiling.drawing import draw
 from tilepool.tiling.exact import Exact
-from tilepool.tiling.finish import Finish
+from tilepool.tiling.finish import finished_outputs
 from tilepool.tiling.job import Job, Starts
 from tilepool.tiling.reading import abstractly, as_shapes
 from tilepool.tiling.subnet import Options
@@ -73,7 +73,7 @@ def plan_tiles(
     tile_shape: Ints,
     stitch: Stitch = Exact(),
     *,
-    finish: Callable[[Any], Any] | None = None,
+    finish: Any = None,
     axes: Ints | None = None,
     out_axes: Any = None,
     tiles_per_step: int | None = None,
@@ -100,28 +100,25 @@ def plan_tiles(
           halo ((1, 2), (1, 2)), 1 pass, overhead 1.03
           output (50000, 50000, 3), float32
     """
-    options = Options(tile_shape, axes, out_axes, bool(has_aux), bool(pass_origin))
-    tiler = Tiler(fn, stitch, options, tiles_per_step)
+    options = Options(tile_shape, axes, out_axes, has_aux, pass_origin)
+    tiler = Tiler(fn, stitch, options, tiles_per_step).checked()
     shards = 1 if mesh_axis is None else mesh.devices_along(mesh_axis)
 
-    def plan(x: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> TilePlan:
-        subnet = tiler.subnet(
-            x, args, kwargs if tiler.invisible else state.with_forked_rngs(kwargs)
-        )
-        job = stitch.lay(subnet, shards)
-        tree, outputs = Finish(finish, job, subnet).outline
-        starts = job.grids[-1] if job.grids else ((0,),) * len(subnet.axes)
-        computed = sum(_computed(job, grid, subnet.lengths) for grid in job.grids)
-        return TilePlan(
-            output_shape=tree.unflatten(output.shape for output in outputs),
-            output_dtype=tree.unflatten(output.dtype for output in outputs),
-            image_shape=subnet.lengths,
-            tile_shape=job.tile_shape,
-            grid_shape=tuple(map(len, starts)),
-            starts=starts,
-            halo=tuple(job.halo()),
-            passes=len(job.grids),
-            overhead=computed / math.prod(subnet.lengths),
-        )
+    def lay(x: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Job, tuple[int, ...]]:
+        subnet = tiler.subnet(x, args, kwargs)
+        return stitch.lay(subnet, shards), subnet.lengths
 
-    return abstractly(plan, as_shapes(x), args, kwargs or {})
+    job, lengths = abstractly(lay, as_shapes(x), args, kwargs or {})
+    tree, outputs = finished_outputs(finish, job, has_aux)
+    starts = job.grids[-1] if job.grids else ((0,),) * len(lengths)
+    return TilePlan(
+        output_shape=tree.unflatten(output.shape for output in outputs),
+        output_dtype=tree.unflatten(output.dtype for output in outputs),
+        image_shape=lengths,
+        tile_shape=job.tile_shape,
+        grid_shape=tuple(map(len, starts)),
+        starts=starts,
+        halo=tuple(job.halo()),
+        passes=len(job.grids),
+        overhead=sum(_computed(job, grid, lengths) for grid in job.grids) / math.prod(lengths),
+    )

@@ -1,7 +1,10 @@
 """Random keys for each tile, and guards against state that tiling would silently lose."""
 
+import contextlib
+import functools
+import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -54,17 +57,38 @@ def with_forked_rngs(kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**kwargs, "rngs": _Forked(rngs.fork())} if hasattr(rngs, "fork") else kwargs
 
 
+def _linen_variables(fn: Any, depth: int = 2) -> Iterator[dict[str, Any]]:
+    """The mutable dicts of every bound Linen module that `fn` is, wraps or closes over."""
+    root = getattr(getattr(fn, "scope", None), "root", None)
+    pending = [root.variables()] if getattr(root, "mutable", False) else []  # type: ignore[union-attr]
+    while pending:
+        yield (variables := pending.pop())
+        pending += [value for value in variables.values() if isinstance(value, dict)]
+    inner: list[Any] = []
+    if inspect.ismethod(fn):
+        inner = [fn.__self__]
+    elif isinstance(fn, functools.partial):
+        inner = [fn.func, *fn.args]
+    elif inspect.isfunction(fn):
+        inner = [fn.__globals__.get(name) for name in fn.__code__.co_names]
+        for cell in fn.__closure__ or ():
+            with contextlib.suppress(ValueError):  # An empty cell.
+                inner.append(cell.cell_contents)
+    for value in inner if depth else ():
+        if callable(value):
+            yield from _linen_variables(value, depth - 1)
+
+
 def call_purely(
     fn: Callable[..., Any], x: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     """Call `fn`, and refuse it if it changes a Flax module, since the change would be lost."""
-    module = getattr(fn, "__self__", None) or getattr(fn, "func", fn)
-    if getattr(getattr(module, "scope", None), "mutable", False):
-        raise TypeError(f"fn is a bound Linen module with mutable variables.\n{_USE_THE_MODULE}")
     forked = {
         k: jax.tree.map(lambda a: a, v.rngs) for k, v in kwargs.items() if isinstance(v, _Forked)
     }
-    watched = list(args), [value for name, value in kwargs.items() if name not in forked]
+    saved = [(variables, dict(variables)) for variables in _linen_variables(fn)]
+    others = [value for name, value in kwargs.items() if name not in forked]
+    watched = list(args), others, [list(variables.values()) for variables, _ in saved]
     before = jax.tree.leaves(watched)
     try:
         result = fn(x, *args, **{**kwargs, **forked})
@@ -72,9 +96,13 @@ def call_purely(
         if type(error).__name__ in ("TraceContextError", "JaxTransformError"):
             error.add_note(_USE_THE_MODULE)
         raise
-    pairs = zip(before, jax.tree.leaves(watched), strict=False)
-    if any(old is not new and isinstance(new, jax.core.Tracer) for old, new in pairs):
-        raise TypeError(f"fn changes the state of one of its arguments.\n{_USE_THE_MODULE}")
+    known = set(map(id, before))
+    after = jax.tree.leaves((watched[:2], [variables for variables, _ in saved]))
+    if any(isinstance(leaf, jax.core.Tracer) and id(leaf) not in known for leaf in after):
+        for variables, contents in saved:
+            variables.clear()
+            variables.update(contents)
+        raise TypeError(f"fn changes the variables of a Flax module.\n{_USE_THE_MODULE}")
     return result
 
 

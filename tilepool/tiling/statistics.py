@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,18 +56,12 @@ class Statistic:
         tracks = self.twin.analysis.tracks(self.operand)
         owned = jnp.ones((1,) * x.ndim, bool)
         for a in self.stacked:
-            if a not in tracks:
+            if a in tracks:
+                owned &= self.rows[a].owned(
+                    tracks[a], index[a], self.twin.positions(self.operand, a)
+                )
+            else:
                 owned &= index[a] == 0
-                continue
-            track = tracks[a]
-            # After a reshape, other tiled axes may lie inside this one's positions.
-            nested = [b for b, t in tracks.items() if t.dim == track.dim and t.inner < track.inner]
-            inner = track.inner * math.prod(self.twin.length(self.operand, b) for b in nested)
-            inner //= math.prod(tracks[b].length for b in nested)
-            shape = [n if dim == track.dim else 1 for dim, n in enumerate(x.shape)]
-            elements = lax.broadcasted_iota(np.int32, shape, track.dim)
-            positions = elements // inner % self.twin.length(self.operand, a)
-            owned &= self.rows[a].owned(track, index[a], positions)
         return owned
 
     def partial(self, index: Array, x: Array) -> list[Array]:

@@ -54,7 +54,7 @@ def as_arrays(x: Any, convert: Callable[[Any], Any]) -> Any:
     return jax.tree.map(convert, x, is_leaf=is_numbers)
 
 
-def _names(prefix: str, tree: Any) -> list[str]:
+def leaf_names(prefix: str, tree: Any) -> list[str]:
     return [prefix + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
@@ -74,7 +74,7 @@ class Subnet:
         if not leaves:
             raise ValueError(f"x={x!r} holds no array to tile.")
         self.types = jax.make_jaxpr(lambda *_: ())(*leaves).in_avals
-        self.names = _names("x", x)
+        self.names = leaf_names("x", x)
         shape = max((t.shape for t in self.types), key=len)
         self.tile_shape, self.axes = arguments.lengths_and_axes(
             "tile_shape", options.tile_shape, options.axes, shape, "tile"
@@ -154,7 +154,7 @@ class Subnet:
             jaxpr, result = jax.make_jaxpr(lambda *xs: call(*xs), return_shape=True)(*place, *tiles)
             if per_tile:
                 state.refuse_repeated_draws(jaxpr)
-            names = _names("output", result[0] if self.options.has_aux else result)
+            names = leaf_names("output", result[0] if self.options.has_aux else result)
             self._traces[key] = Trace(jaxpr, jax.tree.structure(result), names)
         return self._traces[key]
 
@@ -178,14 +178,12 @@ class Subnet:
         given = self.options.out_axes
         per_leaf = [given] * len(trace.names)
         if given is not None and not _is_axes(given):
-            output = trace.tree.children()[0] if self.options.has_aux else trace.tree
-            try:
-                per_leaf = output.flatten_up_to(given)
-            except ValueError as error:
+            per_leaf = jax.tree.leaves(given, _is_axes)
+            if len(per_leaf) != len(trace.names):
                 raise ValueError(
-                    f"out_axes={given!r} does not match the output, {output}.\n"
-                    "Give one tuple of axes for all leaves, or one for each."
-                ) from error
+                    f"out_axes={given!r} does not match the outputs, {trace.names}.\n"
+                    "Give one tuple of axes for all of them, or one for each."
+                )
         return [
             self._out_dims(*column)
             for column in zip(trace.names, trace.types, per_leaf, strict=False)

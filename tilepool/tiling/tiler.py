@@ -40,11 +40,15 @@ class Tiler:
             object.__setattr__(
                 self, "tiles_per_step", arguments.integer("tiles_per_step", self.tiles_per_step)
             )
+
+    def checked(self) -> "Tiler":
+        """Refuse options that a user may not combine."""
         if isinstance(self.stitch, Exact) and (self.options.has_aux or self.options.pass_origin):
             raise ValueError(
                 "has_aux and pass_origin expose tiles, which are invisible under Exact.\nReturn a "
                 "whole-image reduction or put coordinates in x, or use stitch=Blend() or Concat()."
             )
+        return self
 
     @property
     def invisible(self) -> bool:
@@ -52,15 +56,16 @@ class Tiler:
         return isinstance(self.stitch, Exact) and not self.stitch.trusted
 
     def subnet(self, x: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Subnet:
+        kwargs = kwargs if self.invisible else state.with_forked_rngs(kwargs)
         return Subnet(self.fn, x, self.options, args, kwargs)
 
     def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         x = as_arrays(x, jnp.asarray)
-        subnet = self.subnet(x, args, kwargs if self.invisible else state.with_forked_rngs(kwargs))
+        subnet = self.subnet(x, args, kwargs)
         fits = all(n <= k for n, k in zip(subnet.lengths, subnet.tile_shape, strict=True))
         # An analysis of the surrounding network reads through exact tiling.
         if self.invisible and (being_read.value or (fits and self.mesh_axis is None)):
-            return subnet.call(*jax.tree.leaves(x))
+            return self.fn(x, *args, **kwargs)
         inputs = jax.tree.leaves(x)
         if self.mesh_axis is not None:
             return mesh.run(subnet, self.stitch, inputs, self.tiles_per_step, self.mesh_axis)
@@ -111,8 +116,8 @@ def tile_subnet(
         >>> bool(jnp.allclose(tp.tile_subnet(net, (32, 32))(x), net(x)))
         True
     """
-    options = Options(tile_shape, axes, out_axes, bool(has_aux), bool(pass_origin))
-    tiler = Tiler(fn, stitch, options, tiles_per_step, mesh_axis)
+    options = Options(tile_shape, axes, out_axes, has_aux, pass_origin)
+    tiler = Tiler(fn, stitch, options, tiles_per_step, mesh_axis).checked()
 
     def tiled(x: Any, /, *args: Any, **kwargs: Any) -> Any:
         return tiler(x, *args, **kwargs)

@@ -1,0 +1,185 @@
+from fractions import Fraction
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tilepool as tp
+from tests.helpers import assert_close, assert_tiles_exactly, convolve, noise, working_memory
+from tests.tiling.zoo import resized
+
+X = noise(2, 21, 26, 2)
+
+
+def five_taps(x):
+    return jnp.convolve(x, jnp.ones(5), "same")
+
+
+@pytest.mark.parametrize(
+    "stitch", [tp.Exact(), tp.Exact(2, 1), tp.Exact(halo=2), tp.Exact(align=1)]
+)
+@pytest.mark.parametrize("tile", [5, 7, 12, 40])
+def test_seams_do_not_move_with_the_tile_length(stitch, tile):
+    assert tp.tile_subnet(five_taps, (tile,), stitch)(jnp.ones(12)).tolist() == [3, 4] + [5] * 8 + [
+        4,
+        3,
+    ]
+
+
+@pytest.mark.parametrize("stitch", [tp.Exact(), tp.Exact(0, 2), tp.Exact(halo=0)])
+@pytest.mark.parametrize("tile", [4, 5])
+def test_tiles_stay_on_the_pooling_grid(stitch, tile):
+    coarse = tp.tile_subnet(lambda x: tp.max_pool(x, (2,)).repeat(2), (tile,), stitch)
+    assert coarse(jnp.arange(10)).tolist() == [1, 1, 3, 3, 5, 5, 7, 7, 9, 9]
+    halved = tp.tile_subnet(lambda x: tp.avg_pool(x, (2,)), (tile,), stitch)
+    assert halved(jnp.arange(11)).tolist() == [0.5, 2.5, 4.5, 6.5, 8.5]
+
+
+def test_parallel_strides_align_to_their_least_common_multiple():
+    def net(x):
+        return sum(tp.avg_pool(x, (k,)).repeat(k) for k in (2, 3))
+
+    assert tp.receptive_field(net, noise(60)).align == (6,)
+    assert_tiles_exactly(net, noise(60), (17,))
+
+
+@pytest.mark.parametrize("stitch", [tp.Exact(), tp.Exact(1, 1), tp.Blend()])
+def test_shrinking_is_not_read_as_scaling(stitch):
+    assert tp.tile_subnet(lambda x: x[1:-1], (6,), stitch)(jnp.arange(12)).tolist() == list(
+        range(1, 11)
+    )
+
+
+@pytest.mark.parametrize(
+    ("net", "halo", "align"),
+    [
+        (lambda x: convolve(convolve(x, padding="VALID")), 2, 1),
+        (lambda x: convolve(convolve(x, stride=2)), 4, 2),
+        (lambda x: convolve(x.repeat(2, 1), 5), [1, (2, 2)], 1),
+        (lambda x: convolve(x, padding=(2, 2)), 1, 1),
+    ],
+)
+def test_a_given_halo_serves_nets_that_shrink_scale_or_grow(net, halo, align):
+    assert_tiles_exactly(net, X, (14, 15), tp.Exact(halo, align))
+
+
+def test_a_given_halo_serves_an_opaque_net_of_fixed_size():
+    exported = jax.export.export(jax.jit(convolve))(jax.ShapeDtypeStruct((2, 8, 8, 2), np.float32))
+    tiled = tp.tile_subnet(exported.call, (8, 8), tp.Exact(1, 1), tiles_per_step=1)
+    assert_close(tiled(X), convolve(X))
+    with pytest.raises(tp.NotLocalError, match=r"takes inputs of lengths \(8, 8\) but not"):
+        tp.tile_subnet(exported.call, (8, 8))(X)
+
+
+def test_a_net_fixed_to_the_images_size_is_refused():
+    with pytest.raises(tp.NotLocalError, match=r"\(21, 26\) but not \(8, 8\)"):
+        tp.tile_subnet(lambda x: x.reshape(2, 21, 26, 1, 2)[..., 0, :], (8, 8))(X)
+
+
+@pytest.mark.parametrize(("stitch", "out_axes"), [(tp.Exact(), None), (tp.Exact(1, 1), (0, -1))])
+def test_tiled_axes_may_move(stitch, out_axes):
+    def net(x):
+        return convolve(x).sum(-1).transpose(2, 0, 1)
+
+    assert_tiles_exactly(net, X, (9, 8), stitch, axes=(2, 1), out_axes=out_axes)
+
+
+@pytest.mark.parametrize("stitch", [tp.Exact(), tp.Exact([(2, 1), (2, 1)], 2)])
+def test_a_tile_too_small_is_told_the_smallest_that_works(stitch):
+    def net(x):
+        return convolve(x, 5, 2, (2, 2))
+
+    with pytest.raises(ValueError, match=r"too small along axis 1.*\n.*tile_shape=\(5, 9\)"):
+        tp.tile_subnet(net, (4, 9), stitch)(X)
+    assert_tiles_exactly(net, X, (5, 9), stitch)
+
+
+@pytest.mark.parametrize("net", [lambda x: x[:, :2], lambda x: tp.max_pool(x, (2, 2))])
+def test_an_output_that_cannot_be_reassembled_is_an_error(net):
+    with pytest.raises(ValueError, match="cannot be reassembled"):
+        tp.tile_subnet(net, (8, 8), tp.Exact(0, 1))(X)
+
+
+def test_keys_pass_unchanged_so_channel_dropout_matches():
+    def net(x, key):
+        return nn.Dropout(0.5, (1, 2), False).apply({}, convolve(x), rngs={"dropout": key})
+
+    key = jax.random.key(3)
+    assert_close(tp.tile_subnet(net, (8, 8))(X, key), net(X, key))
+
+
+@pytest.mark.parametrize("option", ["has_aux", "pass_origin"])
+def test_options_that_expose_tiles_are_refused(option):
+    with pytest.raises(ValueError, match="invisible under Exact"):
+        tp.tile_subnet(convolve, (8, 8), **{option: True})
+
+
+@pytest.mark.parametrize("length", [82, 94, 110])
+def test_nearest_downsampling_breaks_ties_as_the_untiled_net_does(length):
+    assert_tiles_exactly(lambda x: resized(x, 0.5, "nearest"), noise(1, length, 1), (16,))
+
+
+def with_backward(backward):
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, cotangent: (backward(cotangent),))
+    return lambda x: convolve(identity(convolve(x)))
+
+
+@pytest.mark.parametrize("backward", [jnp.negative, lambda g: convolve(g, 5)])
+def test_custom_derivatives_are_kept_and_widen_the_halo(backward):
+    assert_tiles_exactly(with_backward(backward), X, (14, 14))
+
+
+@pytest.mark.parametrize(
+    "backward", [lambda g: g.clip(-0.1, 0.1), lambda g: g - g.mean(), lambda g: g / g.size]
+)
+def test_a_derivative_that_is_not_local_is_refused_only_when_it_is_taken(backward):
+    net = with_backward(backward)
+    tiled = jax.jit(tp.tile_subnet(net, (12, 12)))
+    assert_close(tiled(X), net(X))
+    with pytest.raises(tp.NotLocalError, match="gradient would not be"):
+        jax.grad(lambda x: tiled(x).sum())(X)
+
+
+def test_a_nan_in_a_halo_reaches_no_gradient():
+    # Zero padding makes the logarithm's argument negative wherever a tile ends on a small pixel.
+    def net(x, scale):
+        return convolve(jnp.log(tp.sum_pool(x, (3,), 1, 1) - 2.5) * scale)
+
+    x = np.ones((1, 20, 1), np.float32)
+    x[0, [0, -1]] = 5
+    gradients = (
+        jax.grad(lambda *a, f=f: f(*a).sum(), (0, 1))(x, 2.0)
+        for f in (tp.tile_subnet(net, (8,)), net)
+    )
+    assert_close(*gradients)
+
+
+def test_receptive_fields_are_per_axis_and_per_output():
+    def net(x):
+        return {"up": convolve(x, padding=(2, 0)).repeat(2, 1), "mean": x.mean(1)}
+
+    fields = tp.receptive_field(net, jax.ShapeDtypeStruct((1, 64, 64, 2), np.float32))
+    assert fields["up"] == tp.ReceptiveField((3, 3), (Fraction(1, 2), 1), ((2, 0), (2, 0)), (1, 1))
+    assert fields["mean"] == tp.ReceptiveField((64, 1), (None, 1), ((0, 0), (0, 0)), (1, 1))
+
+
+def test_the_analysis_is_structural_so_dead_weights_keep_their_halo():
+    assert tp.receptive_field(lambda x: nn.relu(convolve(x * 0) - 9), X).halo == ((1, 1), (1, 1))
+
+
+@pytest.mark.parametrize("stitch", [tp.Exact(), tp.Blend()])
+def test_the_gradients_memory_is_one_step_beyond_the_output_and_its_gradient(stitch):
+    def loss(x):
+        return (
+            tp.tile_subnet(
+                lambda t: convolve(t.repeat(16, -1))[..., :1], (64, 64), stitch, tiles_per_step=1
+            )(x)
+            ** 2
+        ).sum()
+
+    small, large = (jax.ShapeDtypeStruct((1, n, n, 1), np.float32) for n in (512, 2048))
+    growth = working_memory(jax.grad(loss), large) - working_memory(jax.grad(loss), small)
+    assert growth <= 2 * 4 * (large.size - small.size)
