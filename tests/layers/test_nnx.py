@@ -1,0 +1,112 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import tilepool as tp
+from tests.helpers import assert_close, noise
+
+try:
+    from flax import nnx
+except (ImportError, AttributeError) as error:
+    pytest.skip(f"This Flax has no NNX for this JAX: {error}", allow_module_level=True)
+
+from tilepool.nnx import AvgPool, MaxPool, TileSubnet
+
+X = noise(2, 12, 18, 2)
+independent = pytest.mark.parametrize("stitch", [tp.Blend(0), tp.Concat()], ids=["blend", "concat"])
+
+
+def network(seed=0):
+    rngs = nnx.Rngs(seed)
+    return nnx.Sequential(
+        nnx.Conv(2, 3, (3, 3), rngs=rngs),
+        nnx.BatchNorm(3, momentum=0.9, rngs=rngs),
+        nnx.Dropout(0.5, broadcast_dims=(1, 2), rngs=rngs),
+        MaxPool((2, 2)),
+        nnx.ConvTranspose(3, 2, (2, 2), 2, rngs=rngs),
+    )
+
+
+def values(module):
+    return jax.tree.leaves(nnx.state(module, nnx.Not(nnx.RngKey)))
+
+
+def test_training_under_exact_equals_the_untiled_steps():
+    @nnx.jit
+    def step(model, optimiser):
+        optimiser.update(model, nnx.grad(lambda model: jnp.sin(model(X)).mean())(model))
+
+    models = TileSubnet(network(), (8, 8)), network()
+    for model in models:
+        optimiser = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+        for _ in range(2):
+            step(model, optimiser)
+    assert_close(*map(values, models))
+
+
+def test_a_module_in_evaluation_works_directly_and_shows_its_new_weights():
+    model = network()
+    model.eval()
+    tiled = tp.tile_subnet(model, (8, 8))
+    tiled(X)
+    nnx.update(model, nnx.state(network(1), nnx.Param))
+    assert_close(tiled(X), model(X))
+    wrappers = lambda model: tp.tile_subnet(model, (8, 8)), lambda model: model
+    assert_close(
+        *(nnx.grad(lambda m, wrap=wrap: wrap(m)(X).sum())(model) for wrap in wrappers), 1e-4
+    )
+
+
+@pytest.mark.parametrize("stitch", [tp.Blend(0), tp.Concat(), tp.Exact(0, 1)])
+def test_dropout_differs_between_tiles_and_between_calls(stitch):
+    own = nnx.Dropout(0.5, rng_collection="mask", rngs=nnx.Rngs(mask=0))
+    layer, given, rngs = (
+        TileSubnet(own, (64,), stitch),
+        TileSubnet(nnx.Dropout(0.5), (64,), stitch),
+        nnx.Rngs(1),
+    )
+    direct = tp.tile_subnet(nnx.Dropout(0.5), (64,), stitch)
+    x = jnp.ones(256)
+    masks = [y for _ in range(2) for y in (layer(x), given(x, rngs=rngs), direct(x, rngs=rngs))]
+    assert len(np.unique(np.reshape(masks, (24, 64)), axis=0)) == 24
+
+
+@independent
+def test_batch_norm_is_per_tile_and_its_averages_move_once(stitch):
+    norm = nnx.BatchNorm(2, momentum=0.9, rngs=nnx.Rngs(0))
+    y = TileSubnet(norm, (6, 6), stitch)(X)
+    assert_close(y, jax.nn.standardize(X.reshape(2, 2, 6, 3, 6, 2), (0, 2, 4)).reshape(X.shape))
+    assert_close(norm.mean[...], 0.1 * X.mean((0, 1, 2)))
+
+
+@pytest.mark.parametrize("stitch", [tp.Exact(), tp.Blend()])
+def test_a_module_in_training_is_pointed_to_the_layer_and_left_intact(stitch):
+    model = network()
+    with pytest.raises(Exception, match="TileSubnet"):
+        tp.tile_subnet(model, (8, 8), stitch)(X)
+    with pytest.raises(Exception, match="TileSubnet"):
+        tp.tile_subnet(lambda tile, model: model(tile), (8, 8), stitch)(X, model)
+    assert_close(values(model), values(network()), 0)
+
+
+def test_frozen_stops_gradients_to_the_weights_alone():
+    model = TileSubnet(network(), (8, 8), frozen=True)
+    weights, image = nnx.grad(lambda model, x: jnp.sin(model(x)).sum(), argnums=(0, 1))(
+        model, jnp.asarray(X)
+    )
+    assert not any(leaf.any() for leaf in jax.tree.leaves(weights))
+    assert image.any()
+
+
+def test_weights_of_the_bare_net_load_and_settings_round_trip():
+    bare, original = network(1), TileSubnet(network(), [8, 8], tp.Exact(align=2))
+    model = TileSubnet.from_config(json.loads(json.dumps(original.get_config())), subnet=network())
+    nnx.update(model.subnet, nnx.to_pure_dict(nnx.state(bare)))
+    assert model.stitch == original.stitch
+    assert_close(model(X), bare(X))
+    pool = AvgPool.from_config(AvgPool([3, 3], 2, "same").get_config())
+    assert_close(nnx.jit(lambda pool: pool(X))(pool), tp.avg_pool(X, (3, 3), 2, "SAME"))
