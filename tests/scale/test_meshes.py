@@ -1,0 +1,177 @@
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import tilepool as tp
+from tests.helpers import assert_close, convolve, noise, value_and_pullback
+from tests.pooling.test_family import FAMILY
+
+COLLECTIVES = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
+STITCHES = {
+    "exact": tp.Exact(),
+    "trusted": tp.Exact(4, 2),
+    "blend": tp.Blend(),
+    "concat": tp.Concat(edge="crop"),
+}
+KINDS = {"explicit": AxisType.Explicit, "automatic": AxisType.Auto}
+
+
+def mesh_of(kind, **sizes):
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (KINDS[kind],) * len(sizes))
+
+
+def collectives(fn, *args):
+    return set(
+        re.findall(f" ({COLLECTIVES})(?:-start)?\\(", jax.jit(fn).lower(*args).compile().as_text())
+    )
+
+
+def net(x, w):
+    return tp.max_pool(convolve(jnp.tanh(x @ w)), (3, 3), 2, "SAME")
+
+
+def normalised(x, w):
+    y = net(x, w)
+    return convolve(y - y.mean((1, 2), keepdims=True)), y.max((1, 2))
+
+
+@pytest.mark.parametrize(
+    ("kind", "height"), [("explicit", 56), ("automatic", 56), ("explicit", 45)]
+)
+@pytest.mark.parametrize("stitch", STITCHES)
+def test_split_images_equal_whole_ones_and_stay_split(kind, height, stitch):
+    x, w = noise(1, height, 20, 2), noise(2, 2)
+    expected = value_and_pullback(tp.tile_subnet(net, (12, 14), STITCHES[stitch]), x, w)
+    tiled = tp.tile_subnet(net, (12, 14), STITCHES[stitch], mesh_axis="rows")
+    with jax.set_mesh(mesh_of(kind, rows=4)):
+        if height % 4 == 0:
+            x = jax.device_put(x, P(None, "rows"))
+            assert collectives(tiled, x, w) == {"collective-permute"}
+        actual = (
+            value_and_pullback(tiled, x, w) if kind == "automatic" else pulled_back(tiled, x, w)
+        )
+    assert_close(actual, expected)
+    assert actual[0].addressable_shards[0].data.shape[1] == (7 if height == 56 else 23)
+
+
+def pulled_back(fn, *args):
+    """`value_and_pullback` for explicit meshes, where a cotangent needs its output's sharding."""
+
+    def both(*args):
+        y, pullback = jax.vjp(fn, *args)
+        return y, pullback(jax.tree.map(lambda v: jnp.zeros_like(v) + noise(*v.shape, seed=7), y))
+
+    return jax.jit(both)(*args)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_statistics_and_closed_over_weights_sum_across_devices(kind):
+    def tiled(x, w):
+        return tp.tile_subnet(lambda t: normalised(t, w), (64, 14), mesh_axis="rows")(x)
+
+    x, w = noise(2, 48, 20, 2), noise(2, 2)
+    expected = value_and_pullback(normalised, x, w)
+    with jax.set_mesh(mesh_of(kind, batch=2, rows=2)):
+        assert_close(pulled_back(tiled, jax.device_put(x, P("batch", "rows")), w), expected)
+
+
+def test_keys_and_aux_do_not_depend_on_the_mesh():
+    def noisy(tile, key):
+        return tile + jax.random.normal(key, tile.shape), (tile.sum(), tile.sum() > 0)
+
+    x, key = noise(40), jax.random.key(0)
+    expected = tp.tile_subnet(noisy, (6,), tp.Blend(), has_aux=True)(x, key)
+    with jax.set_mesh(mesh_of("explicit", rows=4)):
+        assert_close(
+            tp.tile_subnet(noisy, (6,), tp.Blend(), has_aux=True, mesh_axis="rows")(x, key),
+            expected,
+        )
+
+
+def test_a_shard_too_thin_for_its_halo_is_told_how_many_devices_work():
+    tiled = tp.tile_subnet(lambda x: convolve(x, 15), (20,), mesh_axis="rows")
+    x = noise(1, 24, 1)
+    with (
+        jax.set_mesh(mesh_of("explicit", rows=4)),
+        pytest.raises(ValueError, match="mesh axis of 3 devices"),
+    ):
+        tiled(x)
+    with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()[:3]), ("rows",))):
+        y = tiled(x)
+    assert_close(y, convolve(x, 15))
+
+
+BATCH_WISE = {
+    "pooling": lambda x: [
+        tp.max_pool(x, (3, 3), 2, 1),
+        tp.avg_pool(x, (3, 2), remainder="shift", where=x > 0),
+        *(f(x) for f in FAMILY.values()),
+    ],
+    "tiling": lambda x: [
+        tp.tile_subnet(net, (12, 14), stitch)(x, np.eye(2, dtype="f4"))
+        for stitch in STITCHES.values()
+    ],
+    "statistics": lambda x: tp.tile_subnet(normalised, (14, 14))(x, np.eye(2, dtype="f4")),
+}
+
+
+@pytest.mark.parametrize("name", BATCH_WISE)
+def test_a_sharded_batch_needs_no_communication(name):
+    fn, x = BATCH_WISE[name], noise(4, 17, 20, 2)
+    expected = value_and_pullback(fn, x)
+    for kind in KINDS:
+        mesh = mesh_of(kind, batch=4)
+        sharded = jax.device_put(x, NamedSharding(mesh, P("batch")))
+        with jax.set_mesh(mesh):
+            assert not collectives(fn, sharded)
+            if kind == "explicit":
+                assert_close(pulled_back(fn, sharded), expected)
+
+
+@pytest.mark.parametrize("name", BATCH_WISE)
+def test_everything_works_inside_a_users_shard_map(name):
+    fn, x = BATCH_WISE[name], noise(4, 17, 20, 2)
+    expected = value_and_pullback(
+        jax.vmap(lambda image: jax.tree.map(lambda y: y[0], fn(image[None]))), x
+    )
+    with jax.set_mesh(mesh_of("automatic", batch=4)):
+        assert_close(
+            value_and_pullback(jax.shard_map(fn, in_specs=P("batch"), out_specs=P("batch")), x),
+            expected,
+        )
+
+
+def test_the_cluster_script_runs_across_two_processes():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    script = Path(__file__).parents[2] / "examples" / "cluster.py"
+    command = [
+        sys.executable,
+        script,
+        "--size=256",
+        "--tile=64",
+        "--check",
+        f"--coordinator={address}",
+        "--processes=2",
+    ]
+    runs = [
+        subprocess.Popen([*command, f"--process={i}"], stdout=subprocess.PIPE, text=True)
+        for i in range(2)
+    ]
+    try:
+        outputs = [run.communicate(timeout=120)[0] for run in runs]
+    finally:
+        for run in runs:
+            run.kill()
+    assert [run.returncode for run in runs] == [0, 0]
+    assert all("equal the untiled" in output for output in outputs)
