@@ -4,27 +4,79 @@ There XLA does not change their layout, and any but NHWC, HWIO, NHWC is ten time
 backward pass has such a layout, and so has every channels-first network.
 """
 
+import itertools
+import math
+from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import mlir
 
 from tilepool.jaxprs import inner_jaxprs, is_jaxpr, opened
+from tilepool.kernel_tools import unfused
+
+_MOST_COPIES = 13  # Of an activation, to lay its taps side by side. A 7 x 7 stem needs 49 / 4.
 
 
 def _channels_last(image: Array, kernel: Array, *, dimension_numbers: Any, **params: Any) -> Array:
     (n, c, *space), (o, i, *taps), (out_n, out_c, *out_space) = dimension_numbers
     rank = image.ndim
     nhwc, hwio = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
-    result = lax.conv_general_dilated_p.bind(
-        image.transpose(n, *space, c),
-        kernel.transpose(*taps, i, o),
-        dimension_numbers=lax.ConvDimensionNumbers(nhwc, hwio, nhwc),
-        **{**params, "out_sharding": None},
-    )
+    result = _weight_gradient(image.transpose(c, *space, n), kernel.transpose(i, *taps, o), params)
+    if result is None:
+        result = lax.conv_general_dilated_p.bind(
+            image.transpose(n, *space, c),
+            kernel.transpose(*taps, i, o),
+            dimension_numbers=lax.ConvDimensionNumbers(nhwc, hwio, nhwc),
+            **{**params, "out_sharding": None},
+        )
     return result.transpose(np.argsort([out_n, *out_space, out_c]))
+
+
+def _weight_gradient(x: Array, cotangent: Array, params: Any) -> Array | None:
+    """A convolution whose window is a whole cotangent, as one matrix product, if it is one.
+
+    That is two to six times faster. To copy less, the taps along the first axis shift the
+    cotangent, and the others shift the input.
+    """
+    steps, strides, windows = (
+        params["window_strides"],
+        params["rhs_dilation"],
+        cotangent.shape[1:-1],
+    )
+    counts = params["feature_group_count"], params["batch_group_count"], *params["lhs_dilation"]
+    if set(counts) != {1} or not all(isinstance(n, int) and n for n in x.shape + cotangent.shape):
+        return None
+    lengths = [n + sum(ends) for n, ends in zip(x.shape[1:], params["padding"], strict=False)]
+    reaches = [(n - 1) * stride + 1 for n, stride in zip(windows, strides, strict=True)]
+    firsts = [range(0, n - r + 1, d) for n, r, d in zip(lengths, reaches, steps, strict=True)]
+    split = int(len(windows) > 1 and strides[0] == 1)
+    taps, shifts = list(itertools.product(*firsts[split:])), firsts[0] if split else [0]
+    copies = max(len(shifts), len(taps) / math.prod(strides))
+    if copies > _MOST_COPIES or not 0 < len(taps) * len(shifts) < math.prod(windows):
+        return None
+    whole, spare = (slice(None),) * (1 + split), (lengths[0] - windows[0]) * split
+    rows = list(zip(reaches, strides, strict=True))[split:]
+    regions = [[slice(i, i + r, s) for i, (r, s) in zip(tap, rows, strict=True)] for tap in taps]
+    options = {name: params[name] for name in ("precision", "preferred_element_type")}
+
+    def multiply(x: Array, cotangent: Array) -> Array:
+        x = _padded(x, [(0, 0), *params["padding"]])
+        left = jnp.concatenate([x[*whole, *region] for region in regions], -1)
+        right = jnp.concatenate([_padded(cotangent, [(0, 0), (i, spare - i)]) for i in shifts], -1)
+        return lax.dot(lax.collapse(left, 0, -1).T, lax.collapse(right, 0, -1), **options)
+
+    # Left to itself, XLA would make every layer's copies before it needs the first.
+    product = unfused(multiply, x, cotangent).reshape(len(taps), x.shape[-1], len(shifts), -1)
+    return product.transpose(1, 2, 0, 3).reshape(x.shape[-1], *map(len, firsts), -1)
+
+
+def _padded(x: Array, ends: Sequence[tuple[int, int]]) -> Array:
+    config = [(*pair, 0) for pair in ends] + [(0, 0, 0)] * (x.ndim - len(ends))
+    return lax.pad(x, np.zeros((), x.dtype), config)
 
 
 _channels_last_p = Primitive("channels_last_convolution")

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from tilepool.kernel_tools import unfused
+
 
 @dataclasses.dataclass(frozen=True)
 class Span:
@@ -50,14 +52,18 @@ def look_up(table: Any, index: Array) -> Array:
 
 def reframed(tile: Array, old: Frame, new: Frame, index: Array) -> Array:
     """A tile that lay at `old`, as seen from `new`: zero where it has no data."""
-    for source, target, i in zip(old, new, index, strict=True):
-        if source and target and source != target:
+    if old == new:
+        return tile
+    ends, moved = [(0, 0)] * tile.ndim, []
+    for source, target in zip(old, new, strict=True):
+        if source and target:
             moves = np.subtract(target.starts, source.starts)
             low, high = max(0, -moves.min()), max(0, moves.max() + target.size - source.size)
-            ends = [(low, high) if axis == source.axis else (0, 0) for axis in range(tile.ndim)]
-            start = look_up(moves + low, i)
-            tile = lax.dynamic_slice_in_dim(jnp.pad(tile, ends), start, target.size, source.axis)
-    return tile
+            ends[source.axis] = (low, high)
+            target = Span(source.axis, target.size, tuple(moves + low))
+        moved.append(target)
+    # Fused with the slice, the padding would be tested element by element.
+    return cut_tile(unfused(lambda tile: jnp.pad(tile, ends), tile), tuple(moved), index)
 
 
 def _corner(rank: int, frame: Frame, index: Array) -> list[Any]:

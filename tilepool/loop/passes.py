@@ -15,7 +15,7 @@ from tilepool.loop.frames import Frame
 from tilepool.loop.primitive import Body, Route, sweep
 
 # Positions per step: what stays in a CPU's cache, and what keeps an accelerator busy.
-_STEP_POSITIONS_ON_CPU = 128 * 128
+_STEP_POSITIONS_ON_CPU = 64 * 64
 _STEP_POSITIONS = 512 * 512
 
 

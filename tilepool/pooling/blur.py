@@ -14,7 +14,7 @@ from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Windows, lay_windows
 from tilepool.pooling.entry import as_array, described
-from tilepool.pooling.kernel_tools import SUM, fold, narrowed, unfused, widened
+from tilepool.kernel_tools import SUM, fold, narrowed, unfused, widened
 from tilepool.pooling.linear import linear
 from tilepool.pooling.stages import Regular
 

@@ -1,6 +1,7 @@
 """Median pooling by counting, which vectorises where sorting does not."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +12,12 @@ from jax.typing import ArrayLike
 
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.pooling.entry import as_mask, as_real, described
-from tilepool.pooling.kernel_tools import MOST_UNROLLED, narrowed, unfused, widened
-from tilepool.pooling.unfolding import first_true, reduce_unfolded, tap_at
+from tilepool.kernel_tools import narrowed, unfused, widened
+from tilepool.pooling.choosing import Taps, chosen
+from tilepool.pooling.entry import as_mask, as_real, described, presence, readable
+
+_ABSENT, _PRESENT, _NAN = np.arange(3, dtype=np.int8)
+_MOST_COMPARED = 9  # Up to here all pairs are compared. Beyond, the median is found bit by bit.
 
 
 def median_pool(
@@ -43,7 +47,14 @@ def median_pool(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _median_pool(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Array:
-    return described(reduce_unfolded(_median, windows, x, mask), "median_pool", windows, x, mask)
+    values = readable(x, windows)
+    middle = unfused(
+        functools.partial(_middle_taps, windows),
+        lax.stop_gradient(values),
+        presence(mask, x, windows),
+    )
+    y = sum(chosen(widened(values), windows, numbers, jnp.nan) / len(middle) for numbers in middle)
+    return described(narrowed(y, x), "median_pool", windows, x, mask)
 
 
 def _sort_keys(x: Array) -> Array:
@@ -58,39 +69,55 @@ def _sort_keys(x: Array) -> Array:
     return jnp.where(bits > sign, ~bits, bits | sign)
 
 
-def _count(flags: Array) -> Array:
-    return flags.sum(0, np.int32)
+def _count(taps: Taps, test: Callable[[Array, Array], Array]) -> Array:
+    return taps.scan(lambda count, _, *tap: count + test(*tap), taps.full(0, np.int32))
 
 
-def _key_of_rank(keys: Array, rank: Any) -> Array:
+def _key_of_rank(taps: Taps, rank: Any) -> Array:
     """The largest key that at most `rank` others are below."""
-    if len(keys) <= MOST_UNROLLED:
-        below = sum((key < keys).astype(np.int8) for key in keys)
-        return jnp.where(below <= rank, keys, 0).max(0)
-    bits = 8 * keys.dtype.itemsize
+    dtype = taps.arrays[0].dtype
 
-    def settle_a_bit(i: Array, key: Array) -> Array:
-        higher = key | (keys.dtype.type(1) << (bits - 1 - i).astype(keys.dtype))
-        return jnp.where(_count(keys < higher) <= rank, higher, key)
+    def if_low_enough(best: Array, key: Array) -> Array:
+        return jnp.where(
+            _count(taps, lambda other, _: other < key) <= rank, lax.max(best, key), best
+        )
 
-    return lax.fori_loop(0, bits, settle_a_bit, jnp.zeros_like(keys[0]))
+    if taps.size <= _MOST_COMPARED:
+        return taps.scan(lambda best, _, key, kind: if_low_enough(best, key), taps.full(0, dtype))
+    bits = 8 * dtype.itemsize
+
+    def settle_a_bit(i: Array, best: Array) -> Array:
+        return if_low_enough(best, best | (dtype.type(1) << (bits - 1 - i).astype(dtype)))
+
+    return lax.fori_loop(0, bits, settle_a_bit, taps.full(0, dtype))
 
 
-def _middle_taps(taps: Array, present: Array | None) -> list[Array]:
+def _first_with(taps: Taps, wanted: Array) -> Array:
+    """The number of the first NaN, or else of the first tap with the `wanted` key, or else -1."""
+
+    def visit(best: Array, number: Any, key: Array, kind: Array) -> Array:
+        score = jnp.where((key == wanted) & (kind == _PRESENT), number + taps.size, best)
+        return jnp.minimum(best, jnp.where(kind == _NAN, number, score))
+
+    best = taps.scan(visit, taps.full(2 * taps.size, np.int32))
+    return jnp.where(best == 2 * taps.size, -1, lax.rem(best, np.int32(taps.size)))
+
+
+def _middle_taps(windows: Sequence[Windows], x: Array, present: Array | None) -> list[Array]:
     """The numbers of each window's middle tap, or of its middle two."""
-    keys, top = _sort_keys(taps), np.array(-1).astype(f"uint{8 * taps.dtype.itemsize}")
-    count, there = (len(taps), True) if present is None else (_count(present), present)
-    keys = unfused(lambda keys: keys, jnp.where(there, keys, top))
-    middle = [unfused(_key_of_rank, keys, (count - 1) // 2)]
-    if present is not None or len(taps) % 2 == 0:
-        above = jnp.where(keys > middle[0], keys, top).min(0)
-        middle.append(jnp.where(_count(keys <= middle[0]) > count // 2, middle[0], above))
-    nan = first_true(taps != taps)
-    return [jnp.where(nan < len(taps), nan, first_true((keys == key) & there)) for key in middle]
-
-
-def _median(taps: Array, present: Array | None) -> Array:
-    numbers = unfused(_middle_taps, lax.stop_gradient(taps), present)
-    middle = [tap_at(widened(taps), number) for number in numbers]
-    median = sum(value / len(middle) for value in middle)
-    return narrowed(jnp.where(numbers[0] < len(taps), median, jnp.nan), taps)
+    keys, kinds = _sort_keys(x), jnp.where(x != x, _NAN, _PRESENT)
+    top = np.array(np.iinfo(keys.dtype).max, keys.dtype)
+    if present is not None:
+        keys, kinds = jnp.where(present, keys, top), jnp.where(present, kinds, _ABSENT)
+    taps = Taps(windows, (keys, top), (kinds, _ABSENT))
+    complete = present is None and all(w.complete for w in windows)
+    count = taps.size if complete else _count(taps, lambda _, kind: kind != _ABSENT)
+    lower = _key_of_rank(taps, (count - 1) // 2)
+    if complete and taps.size % 2:
+        return [_first_with(taps, lower)]
+    above = taps.scan(
+        lambda least, _, key, kind: jnp.minimum(least, jnp.where(key > lower, key, top)),
+        taps.full(top, keys.dtype),
+    )
+    upper = jnp.where(_count(taps, lambda key, _: key <= lower) > count // 2, lower, above)
+    return [_first_with(taps, lower), _first_with(taps, upper)]

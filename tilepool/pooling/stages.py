@@ -19,7 +19,7 @@ from jax import Array, lax
 
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
-from tilepool.pooling.kernel_tools import SUM, Monoid, along, fold, take, unfused
+from tilepool.kernel_tools import SUM, Monoid, along, fold, take, unfused
 
 # term(tap, *arrays): what an input gets from one window, in which it is tap number `tap`.
 # That number is -1 where no such window exists, and the term must then be zero.

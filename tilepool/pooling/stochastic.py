@@ -1,18 +1,21 @@
 """Stochastic pooling."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.pooling.entry import as_mask, as_real, described
-from tilepool.pooling.kernel_tools import narrowed, unfused, widened
+from tilepool.kernel_tools import narrowed, unfused, widened
+from tilepool.pooling.choosing import Taps, chosen
+from tilepool.pooling.entry import as_mask, as_real, described, readable
 from tilepool.pooling.sums import window_sums
-from tilepool.pooling.unfolding import first_true, pooled_shape, reduce_unfolded, tap_at
 
 
 def stochastic_pool(
@@ -58,22 +61,22 @@ def _expected(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Arr
 
 @functools.partial(jax.jit, static_argnums=0)
 def _drawn(windows: tuple[Windows, ...], x: Array, mask: Array | None, key: Array) -> Array:
-    wide = widened(x)
-    draws = jax.random.uniform(key, pooled_shape(x.shape, windows), wide.dtype)
-    y = reduce_unfolded(_draw, windows, wide, mask, draws)
-    return described(narrowed(y, x), "stochastic_pool", windows, x, mask, "random")
+    wide = readable(widened(x) if mask is None else jnp.where(mask, widened(x), 0), windows)
+    numbers = unfused(functools.partial(_drawn_taps, windows), lax.stop_gradient(wide), key)
+    y = narrowed(chosen(wide, windows, numbers, 0), x)
+    return described(y, "stochastic_pool", windows, x, mask, "random")
 
 
-def _drawn_tap(taps: Array, draws: Array) -> Array:
-    running = lax.associative_scan(lax.add, jnp.maximum(taps, 0))
-    nan, drawn = (
-        first_true(taps != taps),
-        first_true((taps > 0) & (running >= (1 - draws) * running[-1])),
-    )
-    # Sums taken in another order may leave the last positive tap just short of the total.
-    last = len(taps) - 1 - first_true(taps[::-1] > 0)
-    return jnp.where(nan < len(taps), nan, jnp.minimum(drawn, last))
+def _drawn_taps(windows: Sequence[Windows], x: Array, key: Array) -> Array:
+    """The last positive tap that starts below a uniform share of the total, or the first NaN."""
+    taps = Taps(windows, (x, 0))
+    zeros = taps.full(0, x.dtype)
+    total = taps.scan(lambda total, _, tap: total + jnp.maximum(tap, 0), zeros)
+    threshold = total * (1 - jax.random.uniform(key, total.shape, x.dtype))
 
+    def visit(carry: tuple[Array, Array], number: Any, tap: Array) -> tuple[Array, Array]:
+        drawn, before = carry
+        wins = ((tap > 0) & (before < threshold)) | ((tap != tap) & (before == before))
+        return jnp.where(wins, number, drawn), before + jnp.maximum(tap, 0)
 
-def _draw(taps: Array, present: Array | None, draws: Array) -> Array:
-    return tap_at(taps, unfused(_drawn_tap, lax.stop_gradient(taps), draws))
+    return taps.scan(visit, (taps.full(-1, np.int32), zeros))[0]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from tilepool.pooling.kernel_tools import SUM, unfused
+from tilepool.kernel_tools import SUM, unfused
 from tilepool.pooling.linear import linear
 from tilepool.pooling.stages import Regular, Stage, long_windows
 

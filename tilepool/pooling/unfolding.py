@@ -1,4 +1,4 @@
-"""Lays out every window's elements, a block at a time, for reductions that are not separable."""
+"""Lays out every window's elements, a block at a time, for a reducer that wants them all at once."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from tilepool.geometry.windows import Windows
 from tilepool.loop.frames import Span, look_up
 from tilepool.loop.passes import Canvas, Part, Pass, Write
 from tilepool.pooling.entry import presence, readable
-from tilepool.pooling.kernel_tools import MOST_UNROLLED, along, take
+from tilepool.kernel_tools import MOST_UNROLLED, along, take
 
 # Unfolded elements per block: what a CPU's cache holds, and what keeps an accelerator busy.
 _BLOCK_ON_CPU = 2**20
@@ -51,9 +51,8 @@ def reduce_unfolded(
     windows: Sequence[Windows],
     x: Array,
     mask: Array | None,
-    *per_window: Array,
 ) -> Array:
-    """Apply `reduce(taps, present, *per_window)`, which removes the leading axis of the taps.
+    """Apply `reduce(taps, present)`, which removes the leading axis of the taps.
 
     Taps are in row-major order. Absent ones are zero, and `present` is None if there are none.
     """
@@ -75,7 +74,7 @@ def reduce_unfolded(
         return [look_up(f, i) + jnp.arange(b) for (_, b, f), i in zip(rows, index, strict=True)]
 
     def on_block(index: Array, *tiles: Array) -> list[Array]:
-        stacks = [tile[None] for tile in tiles[: len(operands)]]
+        stacks = [tile[None] for tile in tiles]
         starts = [w.starts(own) for w, own in zip(windows, numbers(index), strict=True)]
         if present is None and not all(w.complete for w in windows):
             inside = jnp.ones((1,) * x.ndim, bool)
@@ -88,7 +87,7 @@ def reduce_unfolded(
         taps, there = stacks if len(stacks) == 2 else (stacks[0], None)
         if present is not None:
             taps = jnp.where(there, taps, jnp.zeros((), taps.dtype))
-        return [reduce(taps, there, *tiles[len(operands) :])]
+        return [reduce(taps, there)]
 
     def is_new(index: Array) -> Array:
         pairs = zip(rows, numbers(index), index, strict=True)
@@ -96,24 +95,7 @@ def reduce_unfolded(
             bool
         )
 
-    reads = [read] * len(operands) + [written] * len(per_window)
-    part = Part(tuple(map(len, firsts)), reads, [Write(written, is_new)], on_block)
-    canvas = Canvas(pooled_shape(x.shape, windows), None, True)
-    return Pass([part], [canvas]).run([*operands, *per_window], 1)[0]
-
-
-def pooled_shape(shape: Sequence[Any], windows: Sequence[Windows]) -> tuple[Any, ...]:
+    part = Part(tuple(map(len, firsts)), [read] * len(operands), [Write(written, is_new)], on_block)
     counts = {w.axis: w.count for w in windows}
-    return tuple(counts.get(axis, n) for axis, n in enumerate(shape))
-
-
-def first_true(flags: Array) -> Array:
-    """The number of the first tap that is flagged, or the number of taps if none is."""
-    numbers = lax.broadcasted_iota(np.int32, flags.shape, 0)
-    return jnp.where(flags, numbers, len(flags)).min(0)
-
-
-def tap_at(taps: Array, number: Array) -> Array:
-    """One tap of each window, or zero, by a sum whose gradient needs no scatter."""
-    numbers = lax.broadcasted_iota(np.int32, taps.shape, 0)
-    return jnp.where(numbers == number, taps, 0).sum(0)
+    canvas = Canvas(tuple(counts.get(*pair) for pair in enumerate(x.shape)), None, True)
+    return Pass([part], [canvas]).run(operands, 1)[0]

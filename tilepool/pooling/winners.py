@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tilepool.pooling.kernel_tools import MAX, MIN, SUM, Monoid, fold, unfused, widened
+from tilepool.kernel_tools import MAX, MIN, SUM, Monoid, fold, unfused, widened
 from tilepool.pooling.linear import linear
 from tilepool.pooling.stages import Regular, Stage, long_windows, tap_dtype
 

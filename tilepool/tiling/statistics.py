@@ -14,7 +14,7 @@ from tilepool.locality.graph import Node
 from tilepool.locality.twin import Twin
 from tilepool.loop.frames import Span
 from tilepool.loop.passes import Canvas, Write
-from tilepool.pooling.kernel_tools import MAX, MIN
+from tilepool.kernel_tools import MAX, MIN
 from tilepool.tiling.ownership import Row, owned_write
 
 _KINDS: dict[str, tuple[Callable[..., Array], Callable[[Any], Any]]] = {

@@ -54,9 +54,13 @@ def _shortened(span: Span, a: int) -> tuple[Span, np.ndarray]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _totals(short: tuple[Span, ...], window: Array) -> Array:
-    part = Part(tuple(len(span.starts) for span in short), [], [Write(short)], lambda _: [window])
-    shape = tuple(span.starts[-1] + span.size for span in short)
-    return Pass([part], [Canvas(shape, window.dtype, False)]).run([], 1)[0]
+    """The sum of the windows of all tiles, which lays them out one axis after another."""
+    for span in reversed(short):
+        shape = list(window.shape)
+        shape[span.axis] = span.starts[-1] + span.size
+        part = Part((len(span.starts),), [], [Write((span,))], lambda _, row=window: [row])
+        (window,) = Pass([part], [Canvas(tuple(shape), window.dtype, False)]).run([], 1)
+    return window
 
 
 def blend_weights(
