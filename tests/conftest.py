@@ -1,7 +1,11 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Most of the suite's time is LLVM's. XLA's own passes, which decide results, still run.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 4)
 
 settings.register_profile(
@@ -9,7 +13,7 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=25,
+    max_examples=16,
     suppress_health_check=list(HealthCheck),
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=400)

@@ -1,6 +1,7 @@
 """What the kernels need from JAX and XLA, apart from any geometry."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,7 @@ from jax.interpreters import ad
 
 T = TypeVar("T")
 MOST_UNROLLED = 32
+_SHORTEST_ROW = 16
 
 
 class Monoid(NamedTuple):
@@ -60,6 +62,24 @@ def take(x: Array, positions: Array, axis: int) -> Array:
         tuple(1 if i == axis else n for i, n in enumerate(x.shape)),
         mode="promise_in_bounds",
     )
+
+
+def take_rows(x: Array, positions: Array, axis: int) -> Array:
+    """`take` for a vector of positions, as a gather of whole rows where those are long.
+
+    XLA puts a gather's index axes first, and would need a copy to put leading axes back.
+    """
+    row, lead = x.shape[axis + 1 :], tuple(range(axis))
+    if not all(isinstance(n, int) for n in row) or math.prod(row) < _SHORTEST_ROW:
+        return take(x, positions, axis)
+    places = positions.clip(0, x.shape[axis] - 1) + jnp.zeros_like(
+        x[..., :1, *[0] * len(row)], positions.dtype
+    )
+    numbers = lax.GatherDimensionNumbers(
+        tuple(range(axis + 1, x.ndim)), (axis,), (axis,), lead, lead
+    )
+    sizes = (*(jax.core.min_dim(1, n) for n in x.shape[: axis + 1]), *row)
+    return lax.gather(x, places[..., None], numbers, sizes, mode="promise_in_bounds")
 
 
 def widened(x: Array) -> Array:

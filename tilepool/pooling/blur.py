@@ -1,5 +1,6 @@
 """Anti-aliased subsampling."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -7,14 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
+from tilepool.annotation import Annotation, annotate
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Windows, lay_windows
-from tilepool.pooling.entry import as_array, described
-from tilepool.kernel_tools import SUM, fold, narrowed, unfused, widened
+from tilepool.kernel_tools import SUM, along, fold, narrowed, take, take_rows, unfused, widened
+from tilepool.pooling.entry import as_array
 from tilepool.pooling.linear import linear
 from tilepool.pooling.stages import Regular
 
@@ -47,25 +49,43 @@ def blur_pool(
 def _blur_pool(windows: tuple[Windows, ...], x: Array) -> Array:
     y = widened(x)
     for w in reversed(windows):
-        ends = [((w.size - 1) // 2, w.size // 2) if i == w.axis else (0, 0) for i in range(x.ndim)]
-        padded = jnp.pad(y, ends, "reflect")
-        inner = Windows(w.axis, padded.shape[w.axis], w.size, w.stride, 1, 0, w.count)
-        maps = (functools.partial(unfused, fn) for fn in (_filter, _share))
-        y = described(linear(*maps, padded, Regular((inner,))), "blur_pool", [inner], padded, None)
-    return narrowed(y, x)
+        y = linear(
+            *(functools.partial(unfused, functools.partial(fn, w)) for fn in (_filter, _share)), y
+        )
+    # At the far end, an even filter's reflection reaches one element further back than it does.
+    links = tuple(
+        (w.axis - x.ndim, dataclasses.replace(w.link, low=-(w.size // 2))) for w in windows
+    )
+    return annotate(narrowed(y, x), [x], Annotation("blur_pool", "values", links))
 
 
 def _binomial(size: int, dtype: Any) -> np.ndarray:
     return np.array([math.comb(size - 1, i) / 2 ** (size - 1) for i in range(size)], dtype)
 
 
-def _filter(x: Array, stage: Regular) -> Array:
-    weights = jnp.asarray(_binomial(stage.size, x.dtype))
-    return fold(SUM, stage.size, lambda n: weights[n] * stage.tap(x, n)[0])
+def _reflected(positions: Any, length: int) -> Any:
+    return length - 1 - abs(positions % max(1, 2 * length - 2) - (length - 1))
 
 
-def _share(cotangent: Array, stage: Regular) -> Array:
-    weights = _binomial(stage.size, cotangent.dtype)
-    return stage.spread(
+def _filter(w: Windows, x: Array) -> Array:
+    weights, starts = jnp.asarray(_binomial(w.size, x.dtype)), w.starts(jnp.arange(w.count))
+    return fold(
+        SUM, w.size, lambda n: weights[n] * take_rows(x, _reflected(starts + n, w.length), w.axis)
+    )
+
+
+def _share(w: Windows, cotangent: Array) -> Array:
+    """Spread as if the padding were zeros, then add what the few outer windows reflect."""
+    weights, starts = _binomial(w.size, cotangent.dtype), w.starts(np.arange(w.count))
+    gradient = Regular((w,)).spread(
         lambda tap, share: jnp.where(tap >= 0, weights[tap] * share, 0), (cotangent,), ()
+    )
+    outer = np.flatnonzero((starts < 0) | (starts + w.size > w.length))
+    positions = starts[outer, None] + np.arange(w.size)
+    rows, taps = np.nonzero((positions < 0) | (positions >= w.length))
+    shares = take(cotangent, outer[rows], w.axis) * along(w.axis, cotangent.ndim, weights[taps])
+    others = tuple(dim for dim in range(gradient.ndim) if dim != w.axis)
+    numbers = lax.ScatterDimensionNumbers(others, (w.axis,), (w.axis,))
+    return lax.scatter_add(
+        gradient, _reflected(positions[rows, taps], w.length)[:, None], shares, numbers
     )

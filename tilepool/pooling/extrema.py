@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.pooling.entry import as_mask, as_real, described, presence, readable
 from tilepool.kernel_tools import MAX, MIN
+from tilepool.pooling.entry import as_mask, as_real, described, presence, readable
 from tilepool.pooling.stages import stages_for
 from tilepool.pooling.winners import extremes
 

@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.pooling.entry import as_array, as_mask, described, readable
 from tilepool.kernel_tools import MAX, SUM, fold, narrowed, unfused, widened
+from tilepool.pooling.entry import as_array, as_mask, described, readable
 from tilepool.pooling.linear import linear
 from tilepool.pooling.stages import Regular, Stage, stages_for
 from tilepool.pooling.totals import accumulate, sums

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import chex
 import jax
@@ -19,11 +19,12 @@ from jax import Array, lax
 
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
-from tilepool.kernel_tools import SUM, Monoid, along, fold, take, unfused
+from tilepool.kernel_tools import SUM, Monoid, along, fold, take, take_rows, unfused
 
 # term(tap, *arrays): what an input gets from one window, in which it is tap number `tap`.
 # That number is -1 where no such window exists, and the term must then be zero.
 Term: TypeAlias = Callable[..., Array]
+_MOST_FUSED_PADS = 3  # With more padded reads in one kernel, a CPU no longer vectorises it.
 
 
 def tap_dtype(size: int) -> np.dtype:
@@ -40,6 +41,10 @@ class Regular:
     @property
     def size(self) -> int:
         return math.prod(w.size for w in self.windows)
+
+    @property
+    def overlaps(self) -> bool:
+        return any(w.stride < w.extent and w.count > 1 for w in self.windows)
 
     def tap(self, x: Array, number: Any) -> tuple[Array, Any]:
         """Tap `number` of every window, and where it lies inside the input."""
@@ -95,6 +100,13 @@ class Regular:
             flat[w.axis] = count * width
         inputs = [self._pad(x, ends).reshape(blocked) for x in per_input]
 
+        lags = [np.unique(np.arange(w.size) * w.dilation // w.stride).tolist() for w in windows]
+        most = [0] * len(windows)
+        if math.prod(map(len, lags)) > _MOST_FUSED_PADS and len(per_window) > 1:
+            most = [row[-1] for row in lags]
+            room = [(q, n - w.count) for w, q, n in zip(windows, most, blocks, strict=True)]
+            per_window = unfused(lambda ys: [self._pad(y, room) for y in ys], list(per_window))
+
         def at_lags(lags: Sequence[int]) -> Array:
             number, held = np.zeros((), int), np.ones((), bool)
             for w, lag, width, axis in zip(windows, lags, widths, within, strict=True):
@@ -102,11 +114,11 @@ class Regular:
                 number = number * w.size + along(axis, len(blocked), tap)
                 held = held & along(axis, len(blocked), (rest == 0) & (tap < w.size))
             taps = np.where(held, number, -1).astype(tap_dtype(self.size))
-            moves = [(q, n - w.count - q) for w, q, n in zip(windows, lags, blocks, strict=True)]
+            rows = zip(windows, lags, most, blocks, strict=True)
+            moves = [(q - m, n - per_window[0].shape[w.axis] - q + m) for w, q, m, n in rows]
             moved = [jnp.expand_dims(self._pad(y, moves), within) for y in per_window]
             return term(taps, *moved, *inputs)
 
-        lags = [np.unique(np.arange(w.size) * w.dilation // w.stride).tolist() for w in windows]
         total = functools.reduce(jnp.add, map(at_lags, itertools.product(*lags)))
         chex.assert_rank(total, rank + len(windows))
         return self._pad(total.reshape(flat), [(-low, -high) for low, high in ends])
@@ -138,11 +150,12 @@ class Listed:
     size: int = _static()  # The most taps in a window.
     depth: int = _static()  # The most windows over one position.
     dilation: int = dataclasses.field(default=1, metadata={"static": True})
+    overlaps: ClassVar[bool] = True
 
     def tap(self, x: Array, number: Any) -> tuple[Array, Any]:
         positions = self.starts + number * self.dilation
         inside = (positions >= 0) & (positions < jnp.minimum(self.stops, self.length))
-        return take(x, positions, self.axis), along(self.axis, x.ndim, inside)
+        return take_rows(x, positions, self.axis), along(self.axis, x.ndim, inside)
 
     def reduce(self, x: Array, monoid: Monoid) -> Array:
         def padded_tap(stage: Listed, x: Array, number: Any) -> Array:
@@ -163,7 +176,7 @@ class Listed:
             tap, rest = jnp.divmod(positions - take(self.starts, window, 0), self.dilation)
             held = (window < len(self.starts)) & (tap >= 0) & (rest == 0)
             taps = jnp.where(held, tap, -1).astype(tap_dtype(self.size))
-            moved = [take(y, window, self.axis) for y in per_window]
+            moved = [take_rows(y, window, self.axis) for y in per_window]
             return term(along(self.axis, moved[0].ndim, taps), *moved, *per_input)
 
         return fold(SUM, self.depth, from_window)

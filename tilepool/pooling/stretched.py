@@ -16,8 +16,8 @@ from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.link import Link, ceil_div
 from tilepool.geometry.windows import Windows
-from tilepool.pooling.entry import as_array, as_real
 from tilepool.kernel_tools import MAX, along, narrowed, widened
+from tilepool.pooling.entry import as_array, as_real
 from tilepool.pooling.stages import Listed, Stage, stages_for
 from tilepool.pooling.totals import sums
 from tilepool.pooling.winners import extremes

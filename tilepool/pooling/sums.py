@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.pooling.entry import as_array, as_mask, described, presence, readable
 from tilepool.kernel_tools import along, narrowed, widened
+from tilepool.pooling.entry import as_array, as_mask, described, presence, readable
 from tilepool.pooling.stages import stages_for
 from tilepool.pooling.totals import sums
 

@@ -11,10 +11,10 @@ from jax import Array, lax
 
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
+from tilepool.kernel_tools import MOST_UNROLLED, along, take
 from tilepool.loop.frames import Span, look_up
 from tilepool.loop.passes import Canvas, Part, Pass, Write
 from tilepool.pooling.entry import presence, readable
-from tilepool.kernel_tools import MOST_UNROLLED, along, take
 
 # Unfolded elements per block: what a CPU's cache holds, and what keeps an accelerator busy.
 _BLOCK_ON_CPU = 2**20

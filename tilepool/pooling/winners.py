@@ -1,7 +1,6 @@
 """The kernel of max and min pooling: who wins each window, and the gradient that follows."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -55,10 +54,25 @@ def _shortened(stage: Stage) -> list[Stage]:
     return [*_shortened(Regular((inner,))), Regular((outer,))]
 
 
+def _in_native_floats(fn: Callable[[Array], tuple[Array, Any]], x: Array) -> tuple[Array, Any]:
+    """A CPU would widen and round a half-precision value at every comparison. Once is enough."""
+
+    def in_float32(x: Array) -> tuple[Array, Any]:
+        y, rest = fn(widened(x))
+        return y.astype(x.dtype), rest
+
+    if x.dtype.itemsize == 2 and jnp.issubdtype(x.dtype, jnp.floating):
+        return jax.lax.platform_dependent(x, cpu=in_float32, default=fn)
+    return fn(x)
+
+
 def _values(monoid: Monoid, x: Array, present: Array | None, stages: Sequence[Stage]) -> Array:
-    for stage in stages:
-        x = stage.reduce(x, monoid)
-    return x
+    def reduce(x: Array) -> tuple[Array, None]:
+        for stage in stages:
+            x = stage.reduce(x, monoid)
+        return x, None
+
+    return _in_native_floats(reduce, x)[0]
 
 
 def _values_and_trail(
@@ -76,12 +90,27 @@ def _values_and_trail(
 
         return extreme, fold(MIN, stage.size, number_if_extreme)
 
-    y, trail = jax.lax.stop_gradient(x), []
-    for stage in stages:
-        y, offsets = unfused(search, stage, y, present)
-        present = None if present is None else offsets < stage.size
-        trail.append((stage, offsets))
+    def search_all(y: Array) -> tuple[Array, Trail]:
+        trail, left = [], present
+        for stage in stages:
+            y, offsets = unfused(search, stage, y, left)
+            left = None if left is None else offsets < stage.size
+            trail.append((stage, offsets))
+        return y, trail
+
+    y, trail = _in_native_floats(search_all, jax.lax.stop_gradient(x))
     return _at_winners(y, x, trail), trail
+
+
+def _if_equal(offsets: Array, tap: Any, values: Array, padded: bool) -> Array:
+    """`where(offsets == tap, values, 0)`, which a CPU would run as a branch that it mispredicts."""
+    if offsets.dtype != jnp.int8:
+        return jnp.where(offsets == tap, values, 0)
+    if padded:
+        return jnp.where(offsets.astype(values.dtype) == tap.astype(values.dtype), values, 0)
+    bits = jnp.dtype(f"int{8 * values.dtype.itemsize}")
+    equal = jnp.maximum(0, 1 - abs(offsets.astype(bits) - tap.astype(bits)))
+    return (values.view(bits) * equal).view(values.dtype)
 
 
 def _route(cotangent: Array, trail: Trail) -> Array:
@@ -89,7 +118,7 @@ def _route(cotangent: Array, trail: Trail) -> Array:
 
     def step(stage: Stage, offsets: Array, gradient: Array) -> Array:
         def if_winner(tap: Array, gradient: Array, offsets: Array) -> Array:
-            return jnp.where(offsets == tap, widened(gradient), 0)
+            return _if_equal(offsets, tap, widened(gradient), stage.overlaps)
 
         return stage.spread(if_winner, (gradient, offsets), ())
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from tilepool.kernel_tools import MAX, MIN
 from tilepool.locality.graph import Node
 from tilepool.locality.twin import Twin
 from tilepool.loop.frames import Span
 from tilepool.loop.passes import Canvas, Write
-from tilepool.kernel_tools import MAX, MIN
 from tilepool.tiling.ownership import Row, owned_write
 
 _KINDS: dict[str, tuple[Callable[..., Array], Callable[[Any], Any]]] = {

@@ -1,0 +1,70 @@
+import inspect
+
+import jax
+import numpy as np
+import pytest
+
+import tilepool as tp
+from tests.helpers import assert_close, convolve
+from tests.pooling.test_family import FAMILY
+
+WINDOWED = [
+    name
+    for name in tp.__all__
+    if "pool" in name and "padding" in inspect.signature(getattr(tp, name)).parameters
+]
+
+
+@pytest.mark.parametrize("name", tp.__all__)
+def test_every_public_name_is_documented(name):
+    assert inspect.getdoc(getattr(tp, name))
+
+
+@pytest.mark.parametrize("name", WINDOWED)
+def test_pooling_functions_share_their_arguments(name):
+    shared, own = (inspect.signature(fn).parameters for fn in (tp.max_pool, getattr(tp, name)))
+    assert [parameter for parameter in own.values() if parameter.name in shared] == list(
+        shared.values()
+    )
+
+
+def net(x):
+    x = tp.max_pool(convolve(x), (2, 2))
+    return x - x.mean()
+
+
+CALLS = {
+    **FAMILY,
+    **{
+        name: lambda x, name=name: getattr(tp, name)(x, (3, 3), 2, 1)
+        for name in ("max_pool", "min_pool", "avg_pool", "sum_pool")
+    },
+    **{
+        type(s).__name__: tp.tile_subnet(net, (8, 8), s, tiles_per_step=2)
+        for s in (tp.Exact(), tp.Blend(), tp.Concat())
+    },
+}
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("name", CALLS)
+def test_functions_and_gradients_lower_for_accelerators_without_the_cpus_workarounds(
+    name, platform
+):
+    both = jax.jit(jax.value_and_grad(lambda x: (CALLS[name](x) ** 2).sum()))
+    x = jax.ShapeDtypeStruct((2, 14, 18, 3), np.float32)
+    module = jax.export.export(both, platforms=[platform])(x).mlir_module()
+    assert "inside_a_branch" not in module
+    assert "channels_last" not in module
+
+
+def test_the_accelerators_code_gives_the_cpus_results(monkeypatch):
+    x = np.random.default_rng(0).standard_normal((2, 14, 18, 3), np.float32)
+    both = jax.value_and_grad(lambda x: sum((call(x) ** 2).sum() for call in CALLS.values()))
+    expected = jax.jit(both)(x)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+    jax.clear_caches()
+    try:
+        assert_close(jax.jit(both)(x), expected)
+    finally:
+        jax.clear_caches()
