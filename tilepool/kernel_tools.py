@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -13,6 +13,7 @@ from jax.interpreters import ad
 
 T = TypeVar("T")
 MOST_UNROLLED = 32
+_MOST_LOOPED = 4096
 _SHORTEST_ROW = 16
 
 
@@ -41,10 +42,33 @@ SUM = Monoid(lax.add, lambda t: np.zeros((), t), lax.add)
 
 def fold(monoid: Monoid, count: int, term: Callable[[Any], Array]) -> Array:
     """Combine `term(0)` to `term(count - 1)`, in code that stays short when they are many."""
+
+    def one_by_one() -> Array:
+        return in_turns(count - 1, lambda i, total: monoid.combine(total, term(i + 1)), term(0))
+
+    def all_at_once() -> Array:
+        terms = jax.vmap(term)(jnp.arange(count))
+        return lax.reduce(terms, monoid.identity(terms.dtype), monoid.spelled_out, (0,))
+
     if count <= MOST_UNROLLED:
-        return functools.reduce(monoid.combine, map(term, range(count)))
-    terms = jax.vmap(term)(jnp.arange(count))
-    return lax.reduce(terms, monoid.identity(terms.dtype), monoid.spelled_out, (0,))
+        return one_by_one()
+    # A CPU would store all the terms before it reduces them.
+    on_cpu = one_by_one if count <= _MOST_LOOPED else all_at_once
+    return lax.platform_dependent(cpu=on_cpu, default=all_at_once)
+
+
+def in_turns(count: int, step: Callable[[Any, T], T], carry: T, width: int = 8) -> T:
+    """`fori_loop` with `width` steps to a kernel, or all of them if they are few."""
+
+    def steps(numbers: Iterable[Any], carry: T) -> T:
+        return functools.reduce(lambda carry, number: step(number, carry), numbers, carry)
+
+    def turn(i: Array, carry: T) -> T:
+        return steps((i * width + j for j in range(width)), carry)
+
+    turns = count // width if count > MOST_UNROLLED else 0
+    carry = lax.fori_loop(np.int32(0), np.int32(turns), turn, carry) if turns else carry
+    return steps(range(turns * width, count), carry)
 
 
 def along(axis: int, rank: int, vector: Any) -> Any:
@@ -52,7 +76,7 @@ def along(axis: int, rank: int, vector: Any) -> Any:
     return vector.reshape([-1 if i == axis else 1 for i in range(rank)])
 
 
-def take(x: Array, positions: Array, axis: int) -> Array:
+def take(x: Array, positions: Any, axis: int) -> Array:
     """Read `x` at `positions` along an axis, clamped to its ends."""
     others = [i if i < axis else i + positions.ndim - 1 for i in range(x.ndim) if i != axis]
     return lax.gather(
@@ -106,11 +130,11 @@ def unfused(fn: Callable[..., T], *args: Any) -> T:
 
     def inside_a_branch(*args: Any) -> T:
         # jaxlib 0.10 removes barriers before it fuses for the CPU, but it keeps branches apart.
-        traced = fn.trace(*args)  # type: ignore[attr-defined]
+        traced = fn.trace(*args)
         tree, types = jax.tree.structure(traced.out_info), traced.jaxpr.out_avals
         always = lax.optimization_barrier(True)
         return lax.cond(
-            always, fn, lambda *_: tree.unflatten(map(ad.zeros_like_aval, types)), *args
+            always, fn, lambda *_: jax.tree.unflatten(tree, map(ad.zeros_like_aval, types)), *args
         )
 
     return lax.platform_dependent(*args, cpu=inside_a_branch, default=behind_barriers)

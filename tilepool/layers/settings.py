@@ -74,7 +74,7 @@ class Configurable:
             object.__setattr__(self, name, _hashable(getattr(self, name)))
 
     def get_config(self) -> dict[str, Any]:
-        """The layer's settings, ready for `json.dumps`. A subnet and its weights are not among them."""
+        """The layer's settings, without its subnet, ready for `json.dumps`."""
         return {name: _to_json(getattr(self, name)) for name in _names(self)}
 
     @classmethod

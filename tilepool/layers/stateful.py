@@ -31,7 +31,8 @@ def call_with_state(
     Random keys in `state` are folded per tile like any argument. Entries that `fn` adds, such as
     sown values, come back stacked on grid axes, or whole under `Exact`.
     """
-    has_aux, outline = tiler.options.has_aux, {}
+    has_aux = tiler.options.has_aux
+    outline: dict[str, Any] = {}
 
     def returning_changes(tile: Any, state: Any, /, *args: Any, **kwargs: Any) -> Any:
         before = _by_path(state)

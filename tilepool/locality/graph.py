@@ -188,7 +188,7 @@ class Graph:
 
     def _unroll(self, node: Node, closed: Any) -> list[Value]:
         # Scanned operands and results have one more axis outside the loop than inside.
-        jaxpr = opened(closed)[0]
+        jaxpr: Any = opened(closed)[0]
         whole = sum(
             v.aval.ndim == i.aval.ndim for v, i in zip(node.inputs, jaxpr.invars, strict=True)
         )

@@ -3,6 +3,7 @@
 import functools
 import os
 import sysconfig
+from typing import Any
 
 import jax
 
@@ -44,7 +45,7 @@ def _source_line(node: Node) -> str:
         if scope.name == "jit" and is_defined_in(scope.params["jaxpr"], _OWN, *jax.__path__):
             node = scope
     for candidate in (node, *enclosing(node)):
-        traceback = candidate.eqn.source_info.traceback
+        traceback: Any = candidate.eqn.source_info.traceback
         for frame in traceback.frames if traceback else ():
             if not _is_library(frame.file_name):
                 return f" at {os.path.basename(frame.file_name)}:{frame.line_num}"

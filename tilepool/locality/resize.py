@@ -57,6 +57,7 @@ def resize_paths(node: Node, image: int, table: int) -> tuple[list[Path], dict[s
         return None
     paths = list(RULES[node.name](node))
     numbers = node.params["dimension_numbers"]
+    dims: Any
     if node.name == "gather":
         dims = (
             numbers.start_index_map
@@ -69,21 +70,22 @@ def resize_paths(node: Node, image: int, table: int) -> tuple[list[Path], dict[s
         methods = [method for method in jax.image.ResizeMethod if method.name in _RADII]
     if len(dims) != 1:
         return None
+    dim = min(dims)
     (new_axis,) = (path for path in paths if path.operand == table)
-    old, new = x.shape[dims[0]], weights.shape[new_axis.dim]
+    old, new = x.shape[dim], weights.shape[new_axis.dim]
     if not (isinstance(old, int) and isinstance(new, int)):
         return None
     down, up = old // math.gcd(old, new), new // math.gcd(old, new)
     for method in methods:
         for antialias in (True, False):
-            settings = x.aval.dtype, method, antialias, jax.config.jax_enable_x64
+            settings = x.aval.dtype, method, antialias, jax.enable_x64.value
             if recipe == _known_recipe(old, new, *settings):
                 link = _link(down, up, method.name, antialias)
                 paths = [path._replace(operand=0) for path in paths if path.operand == image]
                 # Halfway between two pixels, rounding decides, and differently at each size.
                 ties = node.name == "gather" and down % 2 == 0
                 params = {"method": (method.name, antialias), "ties": ties}
-                return [*paths, Path(0, dims[0], new_axis.out_dim, link)], params
+                return [*paths, Path(0, dim, new_axis.out_dim, link)], params
     return None
 
 

@@ -125,7 +125,7 @@ class Tracker:
                 self._adopt(node.inputs[path.operand], _at(first, path.dim), node)
         operands = [node.inputs[path.operand] for path in paths]
         inner = 1 if moves else math.gcd(*(self.tracks[value].inner for value in operands))
-        sources = []
+        sources: list[tuple[Track, Link]] = []
         for path, value in zip(paths, operands, strict=True):
             track = self.plain(value) if moves else self._regrouped(self.tracks[value], inner)
             if not track or (sources and _step(track, path.link) != _step(*sources[0])):

@@ -27,7 +27,7 @@ class Write(NamedTuple):
 
 
 class Canvas(NamedTuple):
-    """An array that tiles add into. An `image` is a final result, which may be sharded or stored."""
+    """An array that tiles add into. An `image` is a final result, maybe sharded or stored."""
 
     shape: tuple[Any, ...]
     dtype: Any  # None for whatever the tiles give.

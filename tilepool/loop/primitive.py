@@ -164,7 +164,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
         at, towards = args[: -len(moving)], args[-len(moving) :]
         return jax.jvp(_partly(body, at, moving, inexact), _pick(at[2:], moving), towards)[1]
 
-    results = [ad.Zero(t.to_tangent_aval()) for t in types]
+    results: list[Any] = [ad.Zero(t.to_tangent_aval()) for t in types]
     if moving and inexact:
         routes = [
             Route(r.grid, r.step, r.reads + _pick(r.reads, moving), _pick(r.writes, inexact))

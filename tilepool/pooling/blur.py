@@ -49,9 +49,10 @@ def blur_pool(
 def _blur_pool(windows: tuple[Windows, ...], x: Array) -> Array:
     y = widened(x)
     for w in reversed(windows):
-        y = linear(
-            *(functools.partial(unfused, functools.partial(fn, w)) for fn in (_filter, _share)), y
+        forward, back = (
+            functools.partial(unfused, functools.partial(f, w)) for f in (_filter, _share)
         )
+        y = linear(forward, back, y)
     # At the far end, an even filter's reflection reaches one element further back than it does.
     links = tuple(
         (w.axis - x.ndim, dataclasses.replace(w.link, low=-(w.size // 2))) for w in windows
@@ -69,9 +70,11 @@ def _reflected(positions: Any, length: int) -> Any:
 
 def _filter(w: Windows, x: Array) -> Array:
     weights, starts = jnp.asarray(_binomial(w.size, x.dtype)), w.starts(jnp.arange(w.count))
-    return fold(
-        SUM, w.size, lambda n: weights[n] * take_rows(x, _reflected(starts + n, w.length), w.axis)
-    )
+
+    def term(tap: Any) -> Array:
+        return weights[tap] * take_rows(x, _reflected(starts + tap, w.length), w.axis)
+
+    return fold(SUM, w.size, term)
 
 
 def _share(w: Windows, cotangent: Array) -> Array:

@@ -13,10 +13,9 @@ import numpy as np
 from jax import Array, lax
 
 from tilepool.geometry.windows import Windows
-from tilepool.kernel_tools import MOST_UNROLLED, along, take, unfused
+from tilepool.kernel_tools import along, in_turns, take, unfused
 
 T = TypeVar("T")
-_TAPS_PER_TURN = 8
 
 
 class Taps:
@@ -40,24 +39,10 @@ class Taps:
 
     def scan(self, step: Callable[..., T], carry: T) -> T:
         """Apply `carry = step(carry, number, *taps)` for each tap, in row-major order."""
-
-        def visit(numbers: Sequence[Any], carry: T) -> T:
-            for number in numbers:
-                carry = step(carry, number, *self[number])
-            return carry
-
-        if self.size <= MOST_UNROLLED:
-            return visit(range(self.size), carry)
         # A whole row per turn makes its taps neighbours in memory.
         row = self.windows[-1].size
-        width = row if _TAPS_PER_TURN <= row <= 2 * _TAPS_PER_TURN else _TAPS_PER_TURN
-        turns = self.size // width
-
-        def turn(i: Array, carry: T) -> T:
-            return visit([i * width + j for j in range(width)], carry)
-
-        carry = lax.fori_loop(np.int32(0), np.int32(turns), turn, carry)
-        return visit(range(turns * width, self.size), carry)
+        width = row if 8 <= row <= 16 else 8
+        return in_turns(self.size, lambda n, carry: step(carry, n, *self[n]), carry, width)
 
     def full(self, value: Any, dtype: Any) -> Array:
         """One `value` per window."""
@@ -84,15 +69,11 @@ def chosen(x: Array, windows: Sequence[Windows], numbers: Array, otherwise: floa
         places, plane = places + plane * (starts + tap * w.dilation), plane * x.shape[w.axis]
     axes = [w.axis for w in windows]
     together = range(axes[0], axes[0] + len(axes))
-    flat, places = (jnp.moveaxis(a, axes, together) for a in (x, places))
-    values = jnp.take_along_axis(
-        *(
-            lax.collapse(a, together.start, together.stop)
-            for a in (flat, places.clip(0, plane - 1))
-        ),
-        axis=together.start,
-        mode="promise_in_bounds",
-    )
-    return jnp.where(
-        numbers < 0, otherwise, jnp.moveaxis(values.reshape(places.shape), together, axes)
-    )
+
+    def flat(array: Array) -> Array:
+        return lax.collapse(jnp.moveaxis(array, axes, together), together.start, together.stop)
+
+    places = places.clip(0, plane - 1)
+    values = jnp.take_along_axis(flat(x), flat(places), together.start, "promise_in_bounds")
+    values = values.reshape(jnp.moveaxis(places, axes, together).shape)
+    return jnp.where(numbers < 0, otherwise, jnp.moveaxis(values, together, axes))

@@ -33,7 +33,8 @@ def pool(
     memory, and must treat each window by itself.
 
     Examples:
-        >>> tp.pool(jnp.var, jnp.array([1.0, 3.0, 5.0, 5.0, 7.0]), (2,), remainder="partial").tolist()
+        >>> x = jnp.array([1.0, 3.0, 5.0, 5.0, 7.0])
+        >>> tp.pool(jnp.var, x, (2,), remainder="partial").tolist()
         [1.0, 0.0, 0.0]
     """
     if not callable(reduce):

@@ -20,7 +20,7 @@ def linear(apply: Map, transpose: Map, x: Array, *constants: Any) -> Array:
     leaves, tree = jax.tree.flatten(constants)
 
     def flat(fn: Map) -> Map:
-        return lambda x, *leaves: fn(x, *tree.unflatten(leaves))
+        return lambda x, *leaves: fn(x, *jax.tree.unflatten(tree, leaves))
 
     return _bind(flat(apply), flat(transpose), x, *leaves)
 

@@ -53,7 +53,9 @@ def _median_pool(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> 
         lax.stop_gradient(values),
         presence(mask, x, windows),
     )
-    y = sum(chosen(widened(values), windows, numbers, jnp.nan) / len(middle) for numbers in middle)
+    y: Any = sum(
+        chosen(widened(values), windows, numbers, jnp.nan) / len(middle) for numbers in middle
+    )
     return described(narrowed(y, x), "median_pool", windows, x, mask)
 
 

@@ -58,7 +58,7 @@ class Regular:
             else:
                 # A clamped gather fuses better than slices of a padded array.
                 positions = first + w.stride * jnp.arange(w.count)
-                x = take(x, positions, w.axis)
+                x = take_rows(x, positions, w.axis)
                 inside &= along(w.axis, x.ndim, (positions >= 0) & (positions < w.length))
         return x, inside
 

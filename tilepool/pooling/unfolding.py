@@ -1,5 +1,6 @@
-"""Lays out every window's elements, a block at a time, for a reducer that wants them all at once."""
+"""Lays out every window's elements, a block at a time, for a reducer that needs them all."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -85,15 +86,14 @@ def reduce_unfolded(
         for w, b, own in reversed(list(zip(windows, block, starts, strict=True))):
             stacks = [_unfold(stack, w, own, b) for stack in stacks]
         taps, there = stacks if len(stacks) == 2 else (stacks[0], None)
-        if present is not None:
+        if there is not None and present is not None:
             taps = jnp.where(there, taps, jnp.zeros((), taps.dtype))
         return [reduce(taps, there)]
 
     def is_new(index: Array) -> Array:
         pairs = zip(rows, numbers(index), index, strict=True)
-        return math.prod(along(w.axis, x.ndim, own >= i * b) for (w, b, _), own, i in pairs).astype(
-            bool
-        )
+        new = (along(w.axis, x.ndim, own >= i * b) for (w, b, _), own, i in pairs)
+        return functools.reduce(jnp.logical_and, new)
 
     part = Part(tuple(map(len, firsts)), [read] * len(operands), [Write(written, is_new)], on_block)
     counts = {w.axis: w.count for w in windows}

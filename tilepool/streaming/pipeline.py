@@ -26,7 +26,7 @@ _STEPS_IN_FLIGHT = 2
 
 
 class Tile(NamedTuple):
-    index: tuple[int, ...]
+    place: tuple[int, ...]
     counted: bool  # Whether it adds to statistics and aux, which it must do in one panel only.
     skipped: bool
     arrays: list[np.ndarray] | None  # None if there is no need to compute it.
@@ -128,7 +128,7 @@ class Pipeline:
         return tiles
 
     def _compute(self, part: int, tiles: Sequence[Tile]) -> Sequence[Any]:
-        real = [(tile.index, *tile.arrays) for tile in tiles if tile.arrays is not None]
+        real = [(tile.place, *tile.arrays) for tile in tiles if tile.arrays is not None]
         if not real:
             return []
         filled = real + real[-1:] * (self.routes[part].step - len(real))
@@ -154,11 +154,11 @@ class Pipeline:
                 return
             pieces = () if tile.arrays is None else next(computed)
             for i, total in self.kept.items() if pieces and tile.counted else ():
-                total[(*region(frames[i], tile.index, total.ndim), ...)] += pieces[i]
+                total[region(frames[i], tile.place, total.ndim)] += pieces[i]
             weights = pieces[len(self.canvases) :]
             for n, (i, writer) in enumerate(self.writers.items()):
                 writer.add(
-                    part, tile.index, () if tile.skipped else (pieces[i], *weights[n : n + 1])
+                    part, tile.place, () if tile.skipped else (pieces[i], *weights[n : n + 1])
                 )
             advance(int(tile.counted))
 
@@ -195,7 +195,8 @@ class Pipeline:
             [range(tiles.start, stop) for tiles, stop in zip(own[0], stops, strict=True)],
             *own[1:],
         ]
-        for end in (*self.readers, *self.writers.values()):
+        ends: list[Reader | Writer] = [*self.readers, *self.writers.values()]
+        for end in ends:
             end.blocks.expect(running)
         return running
 

@@ -92,6 +92,7 @@ def converted(values: Any, dtype: Any, name: str) -> np.ndarray:
         result = values.astype(dtype, copy=False)
     if result is not values and not _kind(dtype) and (wrong := values[result != values]).size:
         raise ValueError(
-            f"{name} holds {wrong[0]}, which does not fit in out's dtype, {dtype}.\nUse a wider dtype."
+            f"{name} holds {wrong[0]}, which does not fit in out's dtype, {dtype}.\n"
+            "Use a wider dtype."
         )
     return result

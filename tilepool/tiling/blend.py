@@ -98,8 +98,10 @@ class Blend:
         tiles = [_lengths(*pair) for pair in zip(trace.types, out_dims, strict=False)]
         rows = []
         for a, (n, k) in enumerate(zip(subnet.lengths, sizes, strict=True)):
-            extent = min([k, *(tile[a] * row[a] for tile, row in zip(tiles, steps, strict=True))])
-            rows.append(_starts(subnet.axes[a], n, k, math.floor(extent), overlaps[a], aligns[a]))
+            extent = min(
+                k, *(int(tile[a] * row[a]) for tile, row in zip(tiles, steps, strict=True))
+            )
+            rows.append(_starts(subnet.axes[a], n, k, extent, overlaps[a], aligns[a]))
         starts, writes, shapes = tuple(rows), [], []
         for i, (leaf, dims) in enumerate(zip(trace.types, out_dims, strict=False)):
             frame, lengths = [], []

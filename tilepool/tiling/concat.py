@@ -52,7 +52,8 @@ class Concat:
         tile_shape = [runs[0][1] for runs in axes]
         trace = subnet.trace(tile_shape, per_tile=True)
         out_dims = subnet.out_dims(trace)
-        parts, shapes = [], []
+        parts = []
+        shapes: list[tuple[Any, ...]] = []
         for runs in itertools.product(*axes):
             block, block_shape = zip(*runs, strict=True)
             own = subnet.trace(block_shape, per_tile=True)

@@ -55,4 +55,5 @@ def _panel(axes: Sequence[tuple], view: Sequence[int], left: int) -> str:
         core.append((start + low * (start > 0), start + k - high * (start + k < n)))
     shapes.append(box(core[0], core[1], 'fill="#2563eb" fill-opacity=".35"'))
     shapes.append(box(outer[0], outer[1], 'fill="none" stroke="#2563eb" stroke-width="1.5"'))
-    return f'<svg x="{left}" width="{scale * view[1]:g}" height="{scale * view[0]:g}">{"".join(shapes)}</svg>'
+    size = f'width="{scale * view[1]:g}" height="{scale * view[0]:g}"'
+    return f'<svg x="{left}" {size}>{"".join(shapes)}</svg>'

@@ -119,11 +119,13 @@ def _with_halo(track: Track, n: int, halo: tuple[int, int]) -> Track:
     """The margins that a halo implies. Pixels that the network trims away need none."""
     shrinkage = n - track.length * track.step
     whole = int(shrinkage / track.step) * track.step
-    padded = max(0, sum(halo) - max(0, whole))
-    low = min(halo[0], padded) + max(0, -whole)
-    high = min(halo[1], padded) + max(0, -whole) - (shrinkage - whole)
-    margins = (max(0, math.ceil(side / track.step)) for side in (low, high))
-    return dataclasses.replace(track, low=next(margins), high=next(margins))
+    trimmed, grown = (whole, Fraction()) if whole > 0 else (Fraction(), -whole)
+    padded = max(Fraction(), sum(halo) - trimmed)
+    before, after = (min(Fraction(side), padded) + grown for side in halo)
+    low, high = (
+        max(0, math.ceil(side / track.step)) for side in (before, after + whole - shrinkage)
+    )
+    return dataclasses.replace(track, low=low, high=high)
 
 
 def _untiled(subnet: Subnet) -> Job:

@@ -148,8 +148,8 @@ def devices_along(name: str) -> int:
     if name not in mesh.axis_names or name in mesh.manual_axes:
         free = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
         raise ValueError(
-            f"mesh_axis={name!r} is not among the current mesh's free axes, {free}.\nCall the tiled "
-            f"function under jax.set_mesh(jax.make_mesh((jax.device_count(),), ({name!r},)))."
+            f"mesh_axis={name!r} is not among the current mesh's free axes, {free}.\nCall the "
+            f"tiled function under jax.set_mesh(jax.make_mesh((jax.device_count(),), ({name!r},)))."
         )
     return mesh.shape[name]
 

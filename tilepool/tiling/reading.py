@@ -95,7 +95,7 @@ def abstractly(fn: Callable[..., Any], *trees: Any) -> Any:
     results = []
 
     def call(arrays: dict[int, Any]) -> None:
-        results.append(fn(*tree.unflatten(arrays.get(*pair) for pair in enumerate(leaves))))
+        results.append(fn(*jax.tree.unflatten(tree, [arrays.get(*p) for p in enumerate(leaves)])))
 
     jax.eval_shape(call, structs)
     return results[0]

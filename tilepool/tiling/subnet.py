@@ -70,7 +70,8 @@ class Subnet:
         kwargs: Mapping[str, Any],
     ) -> None:
         self.fn, self.options, self.args, self.kwargs = fn, options, args, kwargs
-        leaves, self.tree = jax.tree.flatten(x)
+        leaves = jax.tree.leaves(x)
+        self.tree: Any = jax.tree.structure(x)
         if not leaves:
             raise ValueError(f"x={x!r} holds no array to tile.")
         self.types = jax.make_jaxpr(lambda *_: ())(*leaves).in_avals
