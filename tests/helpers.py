@@ -41,7 +41,7 @@ def assert_tiles_exactly(fn, x, tile_shape, *stitch, tolerance=1e-4, **options):
     assert_close(value_and_pullback(tiled, x), value_and_pullback(fn, x), tolerance)
 
 
-def convolve(x, size=3, stride=1, padding="SAME", seed=0, **options):
+def convolve(x, size=3, stride=1, padding="SAME", seed=0, scale=1, **options):
     """A convolution that keeps the channels of a batched, channels-last array of any rank."""
     rank, channels = x.ndim - 2, x.shape[-1]
     kernel = noise(*[size] * rank, channels, channels, seed=seed) / (size**rank * channels) ** 0.5
@@ -50,7 +50,12 @@ def convolve(x, size=3, stride=1, padding="SAME", seed=0, **options):
     padding = padding if isinstance(padding, str) else [padding] * rank
     options = {name: [value] * rank for name, value in options.items()}
     return jax.lax.conv_general_dilated(
-        x, kernel.astype(x.dtype), [stride] * rank, padding, dimension_numbers=layout, **options
+        x,
+        (scale * kernel).astype(x.dtype),
+        [stride] * rank,
+        padding,
+        dimension_numbers=layout,
+        **options,
     )
 
 

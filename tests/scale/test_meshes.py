@@ -110,6 +110,14 @@ def test_a_shard_too_thin_for_its_halo_is_told_how_many_devices_work():
     assert_close(y, convolve(x, 15))
 
 
+def test_an_image_that_is_split_without_mesh_axis_is_pointed_to_it():
+    with (
+        jax.set_mesh(mesh_of("explicit", rows=4)),
+        pytest.raises(ValueError, match="mesh_axis='rows'"),
+    ):
+        tp.tile_subnet(jnp.sin, (4,))(jax.device_put(noise(16), P("rows")))
+
+
 BATCH_WISE = {
     "pooling": lambda x: [
         tp.max_pool(x, (3, 3), 2, 1),

@@ -11,7 +11,7 @@ import zarr
 
 import tilepool as tp
 from tests.helpers import assert_close, convolve, noise
-from tilepool.streaming import pipeline
+from tilepool.streaming import panels
 
 X = noise(70, 90, 2)
 STITCHES = {
@@ -62,8 +62,8 @@ class Sink(Store):
 @pytest.mark.parametrize("in_panels", [False, True])
 def test_a_stream_equals_tile_subnet_and_writes_whole_chunks_once(stitch, in_panels, monkeypatch):
     if in_panels:
-        monkeypatch.setattr(pipeline, "_BAND_BYTES", 1)
-        monkeypatch.setattr(pipeline, "_NARROWEST_PANEL", 1)
+        monkeypatch.setattr(panels, "_BAND_BYTES", 1)
+        monkeypatch.setattr(panels, "_NARROWEST", 1)
     expected = tp.tile_subnet(net, (16, 20), stitch)(X)
     source, out = Source(X), Sink(np.full(expected.shape, np.nan, np.float32), (6, 7, 2))
     assert stream(net, source, out, (16, 20), stitch, tiles_per_step=4) is out

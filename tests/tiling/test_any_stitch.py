@@ -226,3 +226,24 @@ def test_a_plan_draws_itself_in_a_small_picture_even_with_a_million_tiles(shape)
     picture = plan._repr_svg_()
     assert ElementTree.fromstring(picture).findall(".//{*}rect")
     assert len(picture) < 40_000
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"stride": 2},
+        {"size": 4, "padding": (3, -1)},
+        {"rhs_dilation": 2},
+        {"padding": (1, 1), "lhs_dilation": 2},
+    ],
+)
+@pytest.mark.parametrize("shape", [(2, 60, 2), (1, 23, 20, 3), (1, 13, 12, 14, 1)])
+def test_weight_gradients_of_every_kind_of_convolution(options, shape):
+    def net(x, scale):
+        return convolve(x, scale=scale, **options)
+
+    x, rank = noise(*shape), len(shape) - 2
+    scale = noise(*[options.get("size", 3)] * rank, shape[-1], shape[-1])
+    tiled = tp.tile_subnet(net, (11,) * rank, tiles_per_step=2)
+    assert_close(value_and_pullback(tiled, x, scale), value_and_pullback(net, x, scale), 1e-4)

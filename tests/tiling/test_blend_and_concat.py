@@ -121,6 +121,11 @@ def test_nets_without_a_halo_blend_to_their_untiled_result(net):
     assert_tiles_exactly(net, noise(8, 8), (4, 4), tp.Blend())
 
 
+def test_outputs_too_short_to_meet_on_their_common_grid_are_an_error():
+    with pytest.raises(ValueError, match="must start 2 apart"):
+        tp.tile_subnet(lambda x: (x[1:-2], x[::2]), (4,), tp.Blend())(noise(12))
+
+
 def test_a_net_of_fixed_size_needs_its_scale():
     def net(x):
         return x.reshape(4, 2).mean(1)

@@ -143,6 +143,12 @@ def test_a_derivative_that_is_not_local_is_refused_only_when_it_is_taken(backwar
         jax.grad(lambda x: tiled(x).sum())(X)
 
 
+def test_a_custom_gradient_counts_as_the_users_though_jax_wraps_it():
+    normalised = jax.custom_gradient(lambda x: (x, lambda g: g / jnp.linalg.norm(g)))
+    with pytest.raises(tp.NotLocalError, match="gradient would not be"):
+        jax.grad(lambda x: tp.tile_subnet(normalised, (8, 8))(x).sum())(X)
+
+
 def test_a_nan_in_a_halo_reaches_no_gradient():
     # Zero padding makes the logarithm's argument negative wherever a tile ends on a small pixel.
     def net(x, scale):

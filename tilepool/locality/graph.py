@@ -21,6 +21,7 @@ from tilepool.jaxprs import inner_jaxprs, opened
 _CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint")
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 _MOST_UNROLLED_EQUATIONS = 100_000
+TILEPOOL = os.path.dirname(os.path.dirname(__file__))
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -130,7 +131,7 @@ class Graph:
         sources: Sequence[Sequence[Value]]
         if node.name in _CALLS:
             sources = [[value] for value in self._add(jaxprs[0], node.inputs, node)]
-        elif node.name in _CUSTOM:
+        elif node.name in _CUSTOM and not is_defined_in(jaxprs[0], TILEPOOL):
             sources = self._custom(node, jaxprs[0])
         elif node.name == "optimization_barrier":
             sources = [[value] for value in node.inputs]
@@ -152,8 +153,8 @@ class Graph:
 
     def _custom(self, node: Node, jaxpr: Any) -> list[list[Value]]:
         sources = [[value] for value in self._add(jaxpr, node.inputs, node)]
-        # JAX's own rules only refine the true derivative.
-        node.sealed = not is_defined_in(jaxpr, *jax.__path__)
+        # JAX's own forward rules only refine the true derivative.
+        node.sealed = node.name == "custom_vjp_call" or not is_defined_in(jaxpr, *jax.__path__)
         self.has_custom_derivatives |= node.sealed
         if node.sealed and self.derivatives:
             inexact = [i for i, value in enumerate(node.outputs) if _is_inexact(value)]

@@ -7,13 +7,12 @@ from typing import Any
 
 import jax
 
-from tilepool.locality.graph import Node, enclosing, is_defined_in
+from tilepool.locality.graph import TILEPOOL, Node, enclosing, is_defined_in
 
 WAYS_OUT = (
     "Use stitch=Blend() to average overlapping tiles, "
     "or stitch=Concat() to treat tiles as separate images."
 )
-_OWN = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = ("tilepool", "jax", "flax", "equinox", "einops", "jaxtyping")
 _NAMES = {
     "either": "cond",
@@ -36,13 +35,13 @@ def _is_library(path: str) -> bool:
     _, installed, rest = path.rpartition("-packages" + os.sep)
     if installed:
         return rest.split(os.sep)[0] in _LIBRARIES
-    return path.startswith((_OWN + os.sep, sysconfig.get_path("stdlib"), "<frozen"))
+    return path.startswith((TILEPOOL + os.sep, sysconfig.get_path("stdlib"), "<frozen"))
 
 
 def _source_line(node: Node) -> str:
     # A library's jitted function is traced once, so the lines inside it may be another caller's.
     for scope in enclosing(node):
-        if scope.name == "jit" and is_defined_in(scope.params["jaxpr"], _OWN, *jax.__path__):
+        if scope.name == "jit" and is_defined_in(scope.params["jaxpr"], TILEPOOL, *jax.__path__):
             node = scope
     for candidate in (node, *enclosing(node)):
         traceback: Any = candidate.eqn.source_info.traceback

@@ -44,6 +44,16 @@ def inside(frame: Frame, shape: Sequence[int]) -> Frame:
     return tuple(span and span.inside(shape[span.axis]) for span in frame)
 
 
+def region(frame: Frame, index: Sequence[int], rank: int) -> tuple[slice, ...]:
+    """The NumPy slices of one tile."""
+    spans = {
+        s.axis: slice(s.starts[i], s.starts[i] + s.size)
+        for s, i in zip(frame, index, strict=True)
+        if s
+    }
+    return tuple(spans.get(axis, slice(None)) for axis in range(rank))
+
+
 def look_up(table: Any, index: Array) -> Array:
     """Entry `index` of a static table of integers."""
     table = np.asarray(table, np.int32)
@@ -57,7 +67,7 @@ def reframed(tile: Array, old: Frame, new: Frame, index: Array) -> Array:
     ends, moved = [(0, 0)] * tile.ndim, []
     for source, target in zip(old, new, strict=True):
         if source and target:
-            moves = np.subtract(target.starts, source.starts)
+            moves = np.subtract(target.starts, source.starts).clip(-target.size, source.size)
             low, high = max(0, -moves.min()), max(0, moves.max() + target.size - source.size)
             ends[source.axis] = (low, high)
             target = Span(source.axis, target.size, tuple(moves + low))

@@ -67,9 +67,9 @@ class Pass(NamedTuple):
         routes = [self._route(part, shapes, step) for part in self.parts]
         return routes, [_body(*pair) for pair in zip(self.parts, routes, strict=True)]
 
-    def run(self, inputs: Sequence[Array], step: int | None) -> list[Array]:
+    def run(self, inputs: Sequence[Array], step: int | None, rows: Any = None) -> list[Array]:
         routes, bodies = self.steps([jax.typeof(x) for x in inputs], step)
-        totals = sweep(routes, bodies, inputs, [canvas.shape for canvas in self.canvases])
+        totals = sweep(routes, bodies, inputs, [canvas.shape for canvas in self.canvases], rows)
         return [canvas.settled(total) for canvas, total in zip(self.canvases, totals, strict=True)]
 
     def _route(self, part: Part, shapes: Sequence[Any], step: int | None) -> Route:

@@ -8,21 +8,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilepool.geometry.link import ceil_div
-from tilepool.loop.frames import Frame, Span
+from tilepool.loop.frames import Frame, Span, region
 
 Region: TypeAlias = tuple[slice, ...]
 # Per grid axis: the tiles that a panel is responsible for, or those that it runs.
 Panel: TypeAlias = Sequence[range]
 _LARGEST_CHUNK = 2**28  # Elements. Larger chunks are handled in pieces.
-
-
-def region(frame: Frame, index: Sequence[int], rank: int) -> Region:
-    spans = {
-        s.axis: slice(s.starts[i], s.starts[i] + s.size)
-        for s, i in zip(frame, index, strict=True)
-        if s
-    }
-    return tuple(spans.get(axis, slice(None)) for axis in range(rank))
 
 
 class Blocks:

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tilepool.loop.frames import Frame, tile_shape
+from tilepool.loop.frames import Frame, region, tile_shape
 from tilepool.loop.passes import Canvas
-from tilepool.streaming.blocks import Blocks, Panel, region, region_shape
+from tilepool.streaming.blocks import Blocks, Panel, region_shape
 from tilepool.streaming.stores import chunk_shape, converted
 from tilepool.tiling.finish import Finished
+from tilepool.tiling.job import resized
 
 
 class Reader:
@@ -45,52 +46,59 @@ class Writer:
         self.blocks = Blocks(canvas.shape, frames, tiled)
         self._own: list[range | None] = []
 
-    def claim(self, panel: Panel | None) -> list[int]:
+    def claim(self, panel: Panel) -> list[int]:
         """Take on the blocks that start in a panel. Returns how far tiles must run to fill them."""
-        self._own = [self.blocks.started_by(a, tiles) for a, tiles in enumerate(panel or ())]
+        self._own = [self.blocks.started_by(a, tiles) for a, tiles in enumerate(panel)]
         return [self.blocks.last_tile(a, own) for a, own in enumerate(self._own)]
 
     def add(self, part: int, index: Sequence[int], pieces: Sequence[np.ndarray]) -> None:
         """Add a tile's result and, if tiles may be skipped, its weights. A skipped one has none."""
-        blocks = self.blocks
-        for key, in_block, in_tile, last in blocks.visit(part, index):
-            if any(
-                own is not None and b not in own for b, own in zip(key, self._own, strict=False)
-            ):
+        held = self.blocks.held
+        for key, in_block, in_tile, last in self.blocks.visit(part, index):
+            if not self._owns(key):
                 continue
-            if pieces and key not in blocks.held:
-                shape = region_shape(blocks.region(key), blocks.shape)
-                blocks.held[key] = [
-                    np.zeros(
-                        [n if i in self.result.dims else p.shape[i] for i, n in enumerate(shape)],
-                        p.dtype,
-                    )
-                    for p in pieces
-                ]
-            for total, piece in zip(blocks.held.get(key, ()), pieces, strict=False):
+            if pieces and key not in held:
+                held[key] = [self._zeros(key, piece) for piece in pieces]
+            for total, piece in zip(held.get(key, ()), pieces, strict=False):
                 total[in_block] += piece[in_tile]
             if last:
-                self._write(key, *blocks.held.pop(key, ()))
+                self._write(key, *held.pop(key, ()))
+
+    def _owns(self, key: Sequence[int]) -> bool:
+        return all(own is None or b in own for b, own in zip(key, self._own, strict=False))
+
+    def _zeros(self, key: Sequence[int], piece: np.ndarray) -> np.ndarray:
+        block, dims = (
+            region_shape(self.blocks.region(key), self.blocks.shape),
+            list(self.result.dims),
+        )
+        return np.zeros(resized(piece.shape, dims, [block[dim] for dim in dims]), piece.dtype)
 
     def _write(self, key: Sequence[int], total: Any = None, weights: Any = None) -> None:
         source, result = self.blocks.region(key), self.result
         places = {new: source[old] for old, new in result.dims.items()}
         target = tuple(places.get(dim, slice(None)) for dim in range(len(result.shape)))
         if total is None:
-            self.out[target] = np.full(
-                region_shape(target, result.shape), self.fill_value, self.out.dtype
-            )
-            return
+            block = np.full(region_shape(target, result.shape), self.fill_value)
+        else:
+            block = self._finished(total, weights)
+        self.out[target] = block
+
+    def _finished(self, total: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
         if weights is not None and weights.dtype != bool:
             total /= np.where(weights > 0, weights, 1)
-        block = self.canvas.settled(total)
-        block = converted(
-            result.finish(block) if result.finish else block, self.out.dtype, "The result"
+        block = finished_for(self.out, self.result, self.canvas.settled(total))
+        if weights is None or weights.all():
+            return block
+        olds, news, front = (
+            list(self.result.dims),
+            list(self.result.dims.values()),
+            range(len(self.result.dims)),
         )
-        if weights is not None and not weights.all():
-            olds, news = list(result.dims), list(result.dims.values())
-            covered = np.moveaxis(weights > 0, olds, range(len(olds))).reshape(
-                [weights.shape[d] for d in olds] + [1] * (block.ndim - len(olds))
-            )
-            block = np.where(np.moveaxis(covered, range(len(news)), news), block, self.fill_value)
-        self.out[target] = block
+        lengths = [weights.shape[dim] for dim in olds] + [1] * (block.ndim - len(olds))
+        covered = np.moveaxis(weights > 0, olds, front).reshape(lengths)
+        return np.where(np.moveaxis(covered, front, news), block, self.fill_value)
+
+
+def finished_for(out: Any, result: Finished, block: np.ndarray) -> np.ndarray:
+    return converted(result.finish(block) if result.finish else block, out.dtype, "The result")

@@ -1,7 +1,6 @@
-"""One pass of a stream. Reading, computing and writing overlap, each in its own thread."""
+"""One pass of a stream. Reading, computing and writing overlap, in threads."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -14,15 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tilepool.geometry.link import ceil_div
-from tilepool.loop.frames import is_shared
+from tilepool.loop.frames import is_shared, region
 from tilepool.loop.passes import Canvas, Part, Pass
-from tilepool.streaming.blocks import Panel, region
+from tilepool.streaming.blocks import Panel
 from tilepool.streaming.ends import Reader, Writer
+from tilepool.streaming.panels import panels
 
-_BAND_BYTES = 64 * 2**20
-_NARROWEST_PANEL = 16  # Tiles. Those on a panel's edge are computed twice.
-_STEPS_IN_FLIGHT = 2
+# Two steps run at once, because one seldom keeps every core of a CPU busy.
+_THREADS = {"read": 1, "compute": 2, "write": 1}
+_STEPS_IN_FLIGHT = 4
 
 
 class Tile(NamedTuple):
@@ -54,10 +53,12 @@ def with_weights(one: Pass) -> Pass:
 
 
 def _compiled(body: Callable[..., Any], *example: Any) -> Callable[..., Any]:
-    """`body` under jit, with the weights that it closes over as arguments, not as constants."""
+    """`body` compiled, with the weights that it closes over as arguments, not as constants."""
     closed = jax.make_jaxpr(body)(*example)
+    weights = jax.device_put(closed.consts)
     step = jax.jit(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))
-    return functools.partial(step, jax.device_put(closed.consts))
+    executable = step.lower(weights, *example).compile()
+    return lambda *arguments: jax.device_get(executable(weights, *arguments))
 
 
 class Pipeline:
@@ -92,26 +93,6 @@ class Pipeline:
         self._steps: dict[int, Callable[..., Any]] = {}
         self._stopped = threading.Event()
 
-    def _panels(self) -> Iterator[list[Panel]]:
-        """Columns of the grid, narrow enough that a band of blocks across one stays small."""
-        band = sum(r.blocks.band(r.source.dtype.itemsize) for r in self.readers if r.chunked)
-        band += sum(writer.blocks.band(4) for writer in self.writers.values())
-        grid = self.routes[0].grid
-        widths = list(grid)
-        while (
-            len(self.routes) == 1
-            and band > _BAND_BYTES
-            and max(widths[1:], default=0) >= 2 * _NARROWEST_PANEL
-        ):
-            a = 1 + int(np.argmax(widths[1:]))
-            widths[a], band = ceil_div(widths[a], 2), band // 2
-        rows = [
-            [range(i, min(i + w, n)) for i in range(0, n, w)]
-            for n, w in zip(grid, widths, strict=True)
-        ]
-        for panel in itertools.product(*rows):
-            yield [panel, *([range(n) for n in route.grid] for route in self.routes[1:])]
-
     def _read(self, part: int, own: Panel, indices: Iterator[tuple[int, ...]]) -> list[Tile]:
         """The next tiles, until a step is full. Skipped ones take no room in it."""
         tiles: list[Tile] = []
@@ -127,27 +108,22 @@ class Pipeline:
                 break
         return tiles
 
-    def _compute(self, part: int, tiles: Sequence[Tile]) -> Sequence[Any]:
-        real = [(tile.place, *tile.arrays) for tile in tiles if tile.arrays is not None]
+    def _step(self, part: int, tiles: Sequence[Tile]) -> Callable[[], Sequence[np.ndarray]]:
+        """The computation of these tiles, prepared here because JAX's settings are per thread."""
+        real = [(np.array(t.place, np.int32), *t.arrays) for t in tiles if t.arrays is not None]
         if not real:
-            return []
+            return list
         filled = real + real[-1:] * (self.routes[part].step - len(real))
-        indices, *stacks = (
-            np.stack(c) if len(c) > 1 else np.asarray(c[0])[None] for c in zip(*filled, strict=True)
-        )
-        arguments = indices.astype(np.int32), np.int32(len(real)), *stacks
+        indices, *stacks = map(np.stack, zip(*filled, strict=True))
+        arguments = jax.device_put([indices, np.int32(len(real)), *stacks])
         if part not in self._steps:
             self._steps[part] = _compiled(self.bodies[part], *arguments)
-        return self._steps[part](*arguments)
+        return functools.partial(self._steps[part], *arguments)
 
-    def _write(
-        self, part: int, tiles: Sequence[Tile], results: Sequence[Any], advance: Any
-    ) -> None:
+    def _write(self, part: int, tiles: Sequence[Tile], results: Future, advance: Any) -> None:
         frames = self.routes[part].writes
-        stacks = [
-            np.asarray(r)[None] if is_shared(f) else np.asarray(r)
-            for r, f in zip(results, frames, strict=False)
-        ]
+        pairs = zip(results.result(), frames, strict=False)
+        stacks = [result[None] if is_shared(frame) else result for result, frame in pairs]
         computed = zip(*stacks, strict=True)
         for tile in tiles:
             if self._stopped.is_set():
@@ -162,54 +138,27 @@ class Pipeline:
                 )
             advance(int(tile.counted))
 
-    @contextlib.contextmanager
-    def _threads(self) -> Iterator[list[ThreadPoolExecutor]]:
-        pools = [ThreadPoolExecutor(1, f"tilepool-{name}") for name in ("read", "write")]
-        try:
-            yield pools
-        finally:
-            self._stopped.set()
-            for pool in pools:
-                pool.shutdown(cancel_futures=True)
-
     def run(self, advance: Callable[[int], Any]) -> list[Any]:
         """Run every tile, and return the canvases that are kept in memory."""
-        with self._threads() as (reading, writing):
-            for own in self._panels():
-                running = self._begin(own)
-                for part, panel in enumerate(running):
-                    read = functools.partial(self._read, part, own[part], itertools.product(*panel))
-                    self._flow(part, functools.partial(reading.submit, read), writing, advance)
-        return [
-            jnp.asarray(self.kept[i]) if i in self.kept else None for i in range(len(self.canvases))
-        ]
+        pools = {name: ThreadPoolExecutor(n, f"tilepool-{name}") for name, n in _THREADS.items()}
+        grids, writers = [route.grid for route in self.routes], list(self.writers.values())
+        try:
+            for part, own, running in panels(grids, self.readers, writers):
+                self._flow(part, own, itertools.product(*running), pools, advance)
+        finally:
+            self._stopped.set()
+            for pool in pools.values():
+                pool.shutdown(cancel_futures=True)
+        return [jax.device_put(self.kept.get(i)) for i in range(len(self.canvases))]
 
-    def _begin(self, own: list[Panel]) -> list[Panel]:
-        """Widen a panel by the tiles that reach into its blocks, and announce the result."""
-        claims = [w.claim(own[0] if len(own) == 1 else None) for w in self.writers.values()]
-        stops = [
-            max([tiles.stop, *(claim[a] for claim in claims if claim)])
-            for a, tiles in enumerate(own[0])
-        ]
-        running = [
-            [range(tiles.start, stop) for tiles, stop in zip(own[0], stops, strict=True)],
-            *own[1:],
-        ]
-        ends: list[Reader | Writer] = [*self.readers, *self.writers.values()]
-        for end in ends:
-            end.blocks.expect(running)
-        return running
-
-    def _flow(
-        self, part: int, read: Callable[[], Future], writing: ThreadPoolExecutor, advance: Any
-    ) -> None:
+    def _flow(self, part: int, own: Panel, indices: Any, pools: Any, advance: Any) -> None:
+        read = functools.partial(pools["read"].submit, self._read, part, own, indices)
         reads = collections.deque(read() for _ in range(_STEPS_IN_FLIGHT))
         writes: collections.deque[Future] = collections.deque()
         while tiles := reads.popleft().result():
             reads.append(read())
-            writes.append(
-                writing.submit(self._write, part, tiles, self._compute(part, tiles), advance)
-            )
+            results = pools["compute"].submit(self._step(part, tiles))
+            writes.append(pools["write"].submit(self._write, part, tiles, results, advance))
             while writes and (writes[0].done() or len(writes) > _STEPS_IN_FLIGHT):
                 writes.popleft().result()
         for future in (*reads, *writes):

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from tilepool.geometry.arguments import Ints
 from tilepool.loop.passes import Pass
-from tilepool.streaming.ends import Writer
+from tilepool.streaming.ends import Writer, finished_for
 from tilepool.streaming.pipeline import Pipeline
 from tilepool.streaming.stores import check_destination, converted
 from tilepool.tiling.exact import Exact
@@ -109,10 +109,7 @@ def stream(
         values = job.run(execute)
     for i, (leaf, result) in enumerate(zip(outs, results, strict=True)):
         if i not in images:
-            value = np.asarray(values[i])
-            leaf[...] = converted(
-                result.finish(value) if result.finish else value, leaf.dtype, "The result"
-            )
+            leaf[...] = finished_for(leaf, result, np.asarray(values[i]))
     return (out, job.tree.unflatten(values)[1]) if has_aux else out
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 import jax
@@ -13,9 +12,9 @@ import numpy as np
 from tilepool.geometry import arguments
 from tilepool.loop.frames import Span
 from tilepool.loop.passes import Write
-from tilepool.tiling.job import Job, independent_tiles, resized, single_pass
-from tilepool.tiling.scales import attempt, congruent, measured_steps
-from tilepool.tiling.subnet import Subnet, Trace
+from tilepool.tiling.job import Job, independent_tiles, single_pass
+from tilepool.tiling.scales import ScaledTile, scaled_tile
+from tilepool.tiling.subnet import Subnet
 from tilepool.tiling.weights import PROFILES, blend_weights, first_gap
 
 
@@ -74,77 +73,25 @@ class Blend:
         return hash(self._key())
 
     def lay(self, subnet: Subnet, shards: int) -> Job:
-        sizes = subnet.tile_shape
-        overlaps = arguments.per_axis("overlap", self.overlap, len(sizes))
-        subnet.require_whole_pixels("tile_shape", sizes)
-        trace = subnet.trace(sizes, per_tile=True)
-        out_dims = subnet.out_dims(trace)
-        steps, resizable = self._steps(subnet, trace, out_dims)
-        aligns = [
-            math.lcm(subnet.granularity(a), *(row[a].numerator for row in steps))
-            for a in range(len(sizes))
-        ]
-        # Only a tile that is congruent to the image ends on the output's grid.
-        shorter = tuple(map(congruent, sizes, subnet.lengths, aligns))
-        whole = None
-        if resizable and shorter != sizes:
-            other = attempt(subnet, shorter) if min(shorter) > 0 else None
-            if other and all(
-                min(_lengths(*pair)) > 0 for pair in zip(other.types, out_dims, strict=False)
-            ):
-                sizes, trace = shorter, other
-            else:
-                whole = attempt(subnet, subnet.lengths)
-        tiles = [_lengths(*pair) for pair in zip(trace.types, out_dims, strict=False)]
-        rows = []
-        for a, (n, k) in enumerate(zip(subnet.lengths, sizes, strict=True)):
-            extent = min(
-                k, *(int(tile[a] * row[a]) for tile, row in zip(tiles, steps, strict=True))
+        overlaps = arguments.per_axis("overlap", self.overlap, len(subnet.axes))
+        subnet.require_whole_pixels("tile_shape", subnet.tile_shape)
+        scaled = scaled_tile(subnet, arguments.per_axis("scale", self.scale, len(subnet.axes)))
+        trace = subnet.trace(scaled.sizes, per_tile=True)
+        starts = tuple(_starts(subnet, scaled, a, overlap) for a, overlap in enumerate(overlaps))
+        writes = []
+        for output, leaf in zip(scaled.outputs, trace.types, strict=False):
+            axes = zip(output.dims, output.tile, output.steps, starts, strict=True)
+            frame = tuple(
+                Span(dim, size, tuple(int(start / step) for start in row))
+                for dim, size, step, row in axes
             )
-            rows.append(_starts(subnet.axes[a], n, k, extent, overlaps[a], aligns[a]))
-        starts, writes, shapes = tuple(rows), [], []
-        for i, (leaf, dims) in enumerate(zip(trace.types, out_dims, strict=False)):
-            frame, lengths = [], []
-            for a, (dim, size, step) in enumerate(zip(dims, tiles[i], steps[i], strict=True)):
-                frame.append(Span(dim, size, tuple(int(start / step) for start in starts[a])))
-                lengths.append(size + math.ceil((subnet.lengths[a] - sizes[a]) / step))
-            shapes.append(whole.types[i].shape if whole else resized(leaf.shape, dims, lengths))
-            if min(lengths) < 1:
-                raise ValueError(
-                    f"The image's lengths {subnet.lengths} are less than fn trims from its input, "
-                    f"so {trace.names[i]} is empty.\nPad the image."
-                )
-            self._require_cover(subnet, frame, shapes[-1], tiles)
-            weights = blend_weights(self.window, frame, leaf.ndim, _wide(leaf.dtype))
-            writes.append(Write(tuple(frame), weights))
-        part = independent_tiles(subnet, sizes, starts, writes)
-        return single_pass(trace, [part], shapes, out_dims, sizes, starts)
-
-    def _steps(
-        self, subnet: Subnet, trace: Trace, out_dims: Sequence[Sequence[int]]
-    ) -> tuple[list[list[Fraction]], bool]:
-        """Input pixels per output pixel, and whether `fn` takes other sizes."""
-        sizes = subnet.tile_shape
-        scales = arguments.per_axis("scale", self.scale, len(sizes))
-        measured = measured_steps(subnet, sizes, out_dims)
-        steps = []
-        for name, leaf, dims, row in zip(
-            trace.names, trace.types, out_dims, measured, strict=False
-        ):
-            own = []
-            for axis, k, length, step, scale in zip(
-                subnet.axes, sizes, _lengths(leaf, dims), row, scales, strict=True
-            ):
-                if step is None and scale is None and length != k:
-                    raise ValueError(
-                        f"fn takes one size only, and {name} has length {length} where the tile "
-                        f"has {k} along axis {axis}. It may scale or shrink.\nSay which with "
-                        f"Blend(scale={length / k:g}) or Blend(scale=1). If it is one value per "
-                        "tile, return it as aux with has_aux=True."
-                    )
-                own.append(step or 1 / Fraction(scale or 1).limit_denominator(4096))
-            steps.append(own)
-        return steps, all(all(row) for row in measured)
+            self._require_cover(subnet, frame, output.shape, [o.tile for o in scaled.outputs])
+            writes.append(
+                Write(frame, blend_weights(self.window, frame, leaf.ndim, _wide(leaf.dtype)))
+            )
+        part = independent_tiles(subnet, scaled.sizes, starts, writes)
+        shapes, dims = [o.shape for o in scaled.outputs], [o.dims for o in scaled.outputs]
+        return single_pass(trace, [part], shapes, dims, scaled.sizes, starts)
 
     def _require_cover(
         self, subnet: Subnet, frame: Sequence[Span], shape: Sequence[int], tiles: Sequence[Any]
@@ -164,27 +111,26 @@ class Blend:
             )
 
 
-def _starts(axis: int, n: int, k: int, extent: int, overlap: float, align: int) -> tuple[int, ...]:
-    """Where tiles start, if their outputs span `extent` input pixels."""
-    if isinstance(overlap, int) and overlap >= extent:
+def _starts(subnet: Subnet, scaled: ScaledTile, a: int, overlap: float) -> tuple[int, ...]:
+    """Where tiles start along a grid axis."""
+    axis, n, k, align = subnet.axes[a], subnet.lengths[a], scaled.sizes[a], scaled.aligns[a]
+    covered = min((int(o.tile[a] * o.steps[a]) for o in scaled.outputs), default=k)
+    extent, shortened_by = min(k, covered), subnet.tile_shape[a] - k
+    if isinstance(overlap, int) and overlap >= extent + shortened_by:
         raise ValueError(
             f"overlap={overlap} leaves no step between tiles along axis {axis}, whose outputs "
             f"span {extent} pixels.\nUse an overlap below {extent}, or a larger tile_shape."
         )
     if n <= k:
         return (-((k - n) // 2 // align * align),)
-    if extent < align - 1 and extent < k:
+    if covered < align:
         raise ValueError(
             f"Tiles along axis {axis} must start {align} apart, but their outputs span only "
-            f"{extent} pixels.\nUse a tile_shape of at least {k + align - extent} there."
+            f"{covered} pixels.\nUse a tile_shape of at least {k + align} there."
         )
     stride = extent - overlap if isinstance(overlap, int) else int(extent * (1 - overlap))
     last = n - k + (k - n) % align
     return (*range(0, last, max(align, stride // align * align)), last)
-
-
-def _lengths(leaf: Any, dims: Sequence[int]) -> tuple[int, ...]:
-    return tuple(leaf.shape[dim] for dim in dims)
 
 
 def _wide(dtype: Any) -> Any:

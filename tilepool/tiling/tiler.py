@@ -69,6 +69,7 @@ class Tiler:
         inputs = jax.tree.leaves(x)
         if self.mesh_axis is not None:
             return mesh.run(subnet, self.stitch, inputs, self.tiles_per_step, self.mesh_axis)
+        mesh.require_whole_axes(subnet)
         job = self.stitch.lay(subnet, 1)
         return job.tree.unflatten(job.run(lambda one: one.run(inputs, self.tiles_per_step)))
 

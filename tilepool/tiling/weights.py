@@ -26,15 +26,15 @@ PROFILES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def _window(window: str | np.ndarray, lengths: Sequence[int], dtype: Any) -> Array:
-    centres = [(np.arange(length) + 0.5) / length for length in lengths]
     if not isinstance(window, str):
-        return jnp.asarray(resampled(window, lengths), dtype)
+        return jnp.asarray(_resampled(window, lengths), dtype)
+    centres = [(np.arange(length) + 0.5) / length for length in lengths]
     profiles = jnp.ix_(*(PROFILES[window](t - 0.5).astype(dtype) for t in centres))
     product = math.prod(profiles)
     return jnp.maximum(product, _GAUSSIAN_FLOOR if window == "gaussian" else 0)
 
 
-def resampled(window: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
+def _resampled(window: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
     pairs = zip(window.shape, lengths, strict=True)
     return window[np.ix_(*((2 * np.arange(new) + 1) * old // (2 * new) for old, new in pairs))]
 
@@ -84,26 +84,14 @@ def blend_weights(
 
 def first_gap(window: np.ndarray, frame: Sequence[Span], shape: Sequence[int]) -> int | None:
     """A grid axis along which some position of the output gets no weight, if there is one."""
-    short = [_shortened(span, a)[0] for a, span in enumerate(frame)]
-    positive = resampled(window, [span.size for span in frame]) > 0
-    covered = np.zeros([span.starts[-1] + span.size for span in short], bool)
+    short = tuple(_shortened(span, a)[0] for a, span in enumerate(frame))
+    positive = _resampled(window, [span.size for span in frame]) > 0
+    gaps = np.ones([span.starts[-1] + span.size for span in short], bool)
     for index in np.ndindex(*(len(span.starts) for span in short)):
-        covered[
-            tuple(
-                slice(s.starts[i], s.starts[i] + s.size) for s, i in zip(short, index, strict=True)
-            )
-        ] |= positive
+        gaps[frames.region(short, index, gaps.ndim)] &= ~positive
     for a, span in enumerate(frame):
         overhang = span.starts[-1] + span.size - shape[span.axis]
-        covered = covered.take(range(-span.starts[0], covered.shape[a] - overhang), a)
-    if covered.all():
-        return None
-    # Name the axis on which gaps are most concentrated.
-    return int(
-        np.argmax(
-            [
-                (~covered).swapaxes(0, a).reshape(covered.shape[a], -1).mean(1).max()
-                for a in range(len(frame))
-            ]
-        )
-    )
+        gaps = gaps.take(range(-span.starts[0], gaps.shape[a] - overhang), a)
+    # The axis to name is the one on which the gaps are most concentrated.
+    others = [tuple(b for b in range(gaps.ndim) if b != a) for a in range(gaps.ndim)]
+    return int(np.argmax([gaps.mean(axes).max() for axes in others])) if gaps.any() else None

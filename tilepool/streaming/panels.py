@@ -1,0 +1,59 @@
+"""Cuts a wide grid into columns of tiles, so that the blocks held in memory stay few."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tilepool.geometry.link import ceil_div
+from tilepool.streaming.blocks import Panel
+from tilepool.streaming.ends import Reader, Writer
+
+_BAND_BYTES = 64 * 2**20
+_NARROWEST = 16  # Tiles. Those on a panel's edge are computed twice.
+
+
+def _edges(a: int, count: int, width: int, writers: Sequence[Writer]) -> list[int]:
+    """Edges about `width` apart, where the fewest later tiles reach back over them."""
+
+    def repeated(edge: int) -> int:
+        ends = (w.blocks.last_tile(a, w.blocks.started_by(a, range(edge))) for w in writers)
+        return max([edge, *ends]) - edge
+
+    near = (range(edge, edge - ceil_div(width, 2), -1) for edge in range(width, count, width))
+    return [0, *(min(edges, key=repeated) for edges in near), count]
+
+
+def _columns(
+    grid: Sequence[int], readers: Sequence[Reader], writers: Sequence[Writer]
+) -> Iterator[Panel]:
+    band = sum(r.blocks.band(r.source.dtype.itemsize) for r in readers if r.chunked)
+    band += sum(writer.blocks.band(4) for writer in writers)
+    widths = list(grid)
+    while band > _BAND_BYTES and max(widths[1:], default=0) >= 2 * _NARROWEST:
+        a = 1 + int(np.argmax(widths[1:]))
+        widths[a], band = ceil_div(widths[a], 2), band // 2
+    edges = [_edges(a, *pair, writers) for a, pair in enumerate(zip(grid, widths, strict=True))]
+    return itertools.product(*([range(*pair) for pair in itertools.pairwise(row)] for row in edges))
+
+
+def panels(
+    grids: Sequence[Sequence[int]], readers: Sequence[Reader], writers: Sequence[Writer]
+) -> Iterator[tuple[int, Panel, Panel]]:
+    """Yield a part, its tiles that count, and its tiles to run, with both ends ready for them.
+
+    A panel writes the blocks that start in it, so it also runs the later tiles that reach them.
+    """
+    ends: list[Reader | Writer] = [*readers, *writers]
+    if len(grids) > 1:  # Cropped edge tiles share blocks with the others, so all go in one panel.
+        whole = [[range(count) for count in grid] for grid in grids]
+        for end in ends:
+            end.blocks.expect(whole)
+        yield from ((part, panel, panel) for part, panel in enumerate(whole))
+        return
+    for own in _columns(grids[0], readers, writers):
+        stops = np.max([[tiles.stop for tiles in own], *(w.claim(own) for w in writers)], 0)
+        running = [range(tiles.start, stop) for tiles, stop in zip(own, stops, strict=True)]
+        for end in ends:
+            end.blocks.expect([running])
+        yield 0, own, running
