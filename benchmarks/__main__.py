@@ -7,7 +7,7 @@ import sys
 
 import jax
 
-from benchmarks import family, harness, interfaces, pooling, scale, tiling
+from benchmarks import chart, family, harness, interfaces, pooling, scale, tiling
 
 SECTIONS = {
     "common": pooling.common,
@@ -32,7 +32,9 @@ NEED_PYTORCH = ("family", "stitching", "monai")
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=", ".join(SECTIONS))
-    chosen = parser.parse_args().sections or SECTIONS
+    parser.add_argument("--chart", help="where to draw the results of `common`")
+    options = parser.parse_args()
+    chosen = options.sections or SECTIONS
     if unknown := [name for name in chosen if name not in SECTIONS]:
         parser.error(f"{unknown} is not among {list(SECTIONS)}")
     # PyTorch, and the processes that measure memory, need their share of a GPU.
@@ -43,5 +45,7 @@ if __name__ == "__main__":
     for name in chosen:
         if name in NEED_PYTORCH and not harness.HAS_TORCH:
             print(f"Skipping {name}, which needs PyTorch.", file=sys.stderr)
+        elif name == "common" and options.chart:
+            chart.draw(pooling.common(), options.chart)
         else:
             SECTIONS[name]()

@@ -174,7 +174,6 @@ def common():
 def unseen():
     rows = compare(f"Shapes drawn from seed {SEED}", fresh(12, SEED))
     summarise("Drawn shapes", rows)
-    return rows
 
 
 def long_windows():

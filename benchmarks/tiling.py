@@ -42,7 +42,7 @@ def exact():
         "Exact, 4 convolutions on 2048 x 2048 x 3", "Channels", "Tile", "Passes", *columns
     )
     x = noise(1, 2048, 2048, 3)
-    for width, tile in [(16, 256), (24, 256)]:
+    for width, tile in [(16, 256), (16, 264), (24, 264)]:
         net, params = small_net(width)
         for name, transform in (("forward", lambda fn: fn), ("both", gradients)):
             fns = [transform(net), transform(tp.tile_subnet(net, (tile, tile)))]

@@ -88,14 +88,20 @@ def take(x: Array, positions: Any, axis: int) -> Array:
     )
 
 
+def has_long_rows(x: Array, axis: int) -> bool:
+    """Whether what lies behind `axis` can fill vector instructions by itself."""
+    length = math.prod(x.shape[axis + 1 :])
+    return isinstance(length, int) and length >= _SHORTEST_ROW
+
+
 def take_rows(x: Array, positions: Array, axis: int) -> Array:
     """`take` for a vector of positions, as a gather of whole rows where those are long.
 
     XLA puts a gather's index axes first, and would need a copy to put leading axes back.
     """
-    row, lead = x.shape[axis + 1 :], tuple(range(axis))
-    if not all(isinstance(n, int) for n in row) or math.prod(row) < _SHORTEST_ROW:
+    if not has_long_rows(x, axis):
         return take(x, positions, axis)
+    row, lead = x.shape[axis + 1 :], tuple(range(axis))
     places = positions.clip(0, x.shape[axis] - 1) + jnp.zeros_like(
         x[..., :1, *[0] * len(row)], positions.dtype
     )

@@ -19,7 +19,7 @@ from jax import Array, lax
 
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
-from tilepool.kernel_tools import SUM, Monoid, along, fold, take, take_rows, unfused
+from tilepool.kernel_tools import SUM, Monoid, along, fold, has_long_rows, take, take_rows, unfused
 
 # term(tap, *arrays): what an input gets from one window, in which it is tap number `tap`.
 # That number is -1 where no such window exists, and the term must then be zero.
@@ -102,7 +102,8 @@ class Regular:
 
         lags = [np.unique(np.arange(w.size) * w.dilation // w.stride).tolist() for w in windows]
         most = [0] * len(windows)
-        if math.prod(map(len, lags)) > _MOST_FUSED_PADS and len(per_window) > 1:
+        scalar = windows[-1].stride == 1 and not has_long_rows(per_window[0], windows[-1].axis)
+        if len(per_window) > 1 and math.prod(map(len, lags)) > (1 if scalar else _MOST_FUSED_PADS):
             most = [row[-1] for row in lags]
             room = [(q, n - w.count) for w, q, n in zip(windows, most, blocks, strict=True)]
             per_window = unfused(lambda ys: [self._pad(y, room) for y in ys], list(per_window))

@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array
 
+from tilepool.geometry.windows import Windows
 from tilepool.kernel_tools import SUM, unfused
 from tilepool.pooling.linear import linear
 from tilepool.pooling.stages import Regular, Stage, long_windows
 
 _MOST_OVERLAP = 16
+_MOST_SPREAD = 5
 
 
 def accumulate(
@@ -48,6 +50,10 @@ def _share(cotangent: Array, stage: Stage) -> Array:
     def to_every_tap(cotangent: Array, stage: Stage) -> Array:
         return stage.spread(lambda tap, share: jnp.where(tap >= 0, share, 0), (cotangent,), ())
 
+    if (w := long_windows(stage, _MOST_SPREAD)) and w.stride == 1:
+        # Each input sums the windows over it, which is a pooling too.
+        mirrored = Windows(w.axis, w.count, w.size, 1, w.dilation, 1 - w.extent - w.start, w.length)
+        return _add_up(cotangent, Regular((mirrored,)))
     return unfused(to_every_tap, cotangent, stage)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from tilepool.geometry.arguments import Ints
 from tilepool.loop.passes import Pass
@@ -21,8 +20,14 @@ from tilepool.tiling.subnet import Options, as_arrays, leaf_names
 from tilepool.tiling.tiler import Stitch, Tiler
 
 
-class _Progress(tqdm):
-    monitor_interval = 0  # Its watchdog thread would outlive the stream.
+def _progress_bar(tiles: int, shown: bool) -> Any:
+    # Imported late, because in a notebook without widgets the import warns.
+    from tqdm.auto import tqdm
+
+    class Bar(tqdm):
+        monitor_interval = 0  # Its watchdog thread would outlive the stream.
+
+    return Bar(total=tiles, unit="tile", disable=not shown)
 
 
 def stream(
@@ -105,7 +110,7 @@ def stream(
         )
         return pipeline.run(bar.update)
 
-    with _Progress(total=tiles, unit="tile", disable=not progress) as bar:
+    with _progress_bar(tiles, progress) as bar:
         values = job.run(execute)
     for i, (leaf, result) in enumerate(zip(outs, results, strict=True)):
         if i not in images:

@@ -1,0 +1,42 @@
+# Each target makes the virtual environment that it needs. PYTHON picks the interpreter.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+# Without these, page faults dominate the time of every contender with a large output.
+ALLOCATOR = MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_ARENA_MAX=1
+
+.PHONY: demo test peers lint docs examples notebooks bench
+
+demo: $(VENV)/examples.installed
+	$(BIN)/python examples/quickstart.py $(if $(IMAGE),"$(IMAGE)")
+
+test: $(VENV)/test.installed
+	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+
+peers: $(VENV)/test.installed $(VENV)/peers.installed
+	$(BIN)/pytest -n auto --maxprocesses 8 tests/peers
+
+lint: $(VENV)/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/test.installed $(VENV)/examples.installed $(VENV)/docs.installed
+	$(BIN)/mkdocs build --strict
+	$(BIN)/pytest -n auto --maxprocesses 8 tests/manual
+
+examples: demo
+	$(BIN)/python examples/resnet.py
+
+notebooks: $(VENV)/examples.installed $(VENV)/docs.installed
+	$(BIN)/jupyter execute $(ARGS) notebooks/*.ipynb
+
+bench: $(VENV)/test.installed $(VENV)/examples.installed $(VENV)/peers.installed
+	$(ALLOCATOR) $(BIN)/python -m benchmarks $(ARGS)
+
+$(VENV)/%.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
