@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import tilepool as tp
-from tests.helpers import assert_close, noise
+from tests.helpers import assert_close, noise, value_and_pullback
 
 try:
     from flax import nnx
@@ -46,6 +46,27 @@ def test_training_under_exact_equals_the_untiled_steps():
         for _ in range(2):
             step(model, optimiser)
     assert_close(*map(values, models))
+
+
+class UNet(nnx.Module):
+    def __init__(self, rngs):
+        self.down = nnx.Conv(2, 4, (3, 3), 2, padding="REFLECT", rngs=rngs)
+        self.norm = nnx.GroupNorm(4, 2, rngs=rngs)
+        self.out = nnx.Linear(6, 1, rngs=rngs)
+
+    def __call__(self, x):
+        coarse = nnx.gelu(self.norm(self.down(x)))
+        up = jax.image.resize(coarse, (*x.shape[:-1], 4), "bilinear")
+        return self.out(jnp.concatenate([x, up], -1))
+
+
+def test_a_u_net_equals_its_untiled_self():
+    graph, state = nnx.split(UNet(nnx.Rngs(0)))
+
+    def run(wrap):
+        return value_and_pullback(lambda state, x: wrap(nnx.merge(graph, state))(x), state, X)
+
+    assert_close(run(lambda net: TileSubnet(net, (10, 10))), run(lambda net: net), 1e-4)
 
 
 def test_a_module_in_evaluation_works_directly_and_shows_its_new_weights():

@@ -80,6 +80,29 @@ def test_gradients_through_statistics_keep_no_activations():
     )
 
 
+def test_the_inputs_gradient_takes_no_more_memory_with_more_passes():
+    def memory(layers):
+        def net(x):
+            for _ in range(layers):
+                x = convolve(x - x.mean())
+            return (x**2).mean()
+
+        return working_memory(jax.grad(tp.tile_subnet(net, (64, 64))), x)
+
+    x = jax.ShapeDtypeStruct((1, 2048, 2048, 1), np.float32)
+    assert memory(7) < 1.1 * memory(3)
+
+
+def test_statistics_work_under_composed_transforms():
+    def net(x, w):
+        return jnp.sin(w * (x - x.mean()) / x.max()).sum()
+
+    def transformed(fn):
+        return jax.jit(jax.vmap(jax.hessian(fn, (0, 1)), (0, None)))(noise(2, 7), 0.7)
+
+    assert_close(transformed(tp.tile_subnet(net, (3,))), transformed(net))
+
+
 def test_a_statistic_inside_a_branch_is_refused():
     with pytest.raises(tp.NotLocalError, match="inside cond"):
         tp.tile_subnet(lambda x: jax.lax.cond(True, lambda: x - x.mean(), lambda: x), (8, 8))(X)

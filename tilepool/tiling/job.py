@@ -9,6 +9,7 @@ from jax import Array
 
 from tilepool.loop.frames import Frame, Span, look_up
 from tilepool.loop.passes import Canvas, Part, Pass, Write
+from tilepool.loop.sequencing import in_sequence
 from tilepool.tiling.subnet import Subnet, Trace
 
 Starts: TypeAlias = tuple[tuple[int, ...], ...]  # Per grid axis, in input pixels.
@@ -26,6 +27,21 @@ class Job:
     out_dims: Sequence[tuple[int | None, ...]]  # Where each grid axis lies in each result.
     run: Callable[[Execute], list[Any]]
     cropped: bool = False  # Whether tiles end at the image's edge.
+
+    def run_on(
+        self, inputs: Sequence[Array], run_pass: Callable[[Pass, Sequence[Array]], list[Array]]
+    ) -> list[Array]:
+        """Run every pass over arrays in memory."""
+        left = len(self.grids)
+
+        def execute(one: Pass) -> list[Array]:
+            nonlocal inputs, left
+            results, left = run_pass(one, inputs), left - 1
+            if left:
+                inputs, results = in_sequence(inputs, results)
+            return results
+
+        return self.run(execute)
 
 
 class Stitch(Protocol):

@@ -94,7 +94,7 @@ def run(
         whole = subnet.like(shards)
         job = stitch.lay(whole, devices)
 
-        def execute(one: Pass) -> list[Array]:
+        def run_pass(one: Pass, shards: Sequence[Array]) -> list[Array]:
             split = Split(one, [leaf.shape for leaf in whole.types], devices)
             if split.thin:
                 raise _too_thin(whole, stitch, split.thin, devices)
@@ -102,7 +102,7 @@ def run(
 
         specs = _specs(job.out_dims, job.results, name, devices)
         outlines.append((job.tree, specs))
-        results = list(zip(job.run(execute), specs, strict=True))
+        results = list(zip(job.run_on(shards, run_pass), specs, strict=True))
         return [[result for result, own in results if own == spec] for spec in out_specs]
 
     # shard_map wants the outputs' specs before it traces, so they come back sorted by spec.

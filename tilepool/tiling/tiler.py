@@ -71,7 +71,9 @@ class Tiler:
             return mesh.run(subnet, self.stitch, inputs, self.tiles_per_step, self.mesh_axis)
         mesh.require_whole_axes(subnet)
         job = self.stitch.lay(subnet, 1)
-        return job.tree.unflatten(job.run(lambda one: one.run(inputs, self.tiles_per_step)))
+        return job.tree.unflatten(
+            job.run_on(inputs, lambda one, xs: one.run(xs, self.tiles_per_step))
+        )
 
 
 def tile_subnet(
