@@ -58,6 +58,13 @@ def test_functions_and_gradients_lower_for_accelerators_without_the_cpus_workaro
     assert "channels_last" not in module
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_functions_need_no_implicit_promotion(name):
+    x = jax.ShapeDtypeStruct((2, 14, 18, 16), np.float32)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert jax.eval_shape(jax.grad(lambda x: CALLS[name](x).sum()), x).dtype == x.dtype
+
+
 def test_the_accelerators_code_gives_the_cpus_results(monkeypatch):
     x = np.random.default_rng(0).standard_normal((2, 14, 18, 3), np.float32)
     both = jax.value_and_grad(lambda x: sum((call(x) ** 2).sum() for call in CALLS.values()))

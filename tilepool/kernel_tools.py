@@ -102,7 +102,7 @@ def take_rows(x: Array, positions: Array, axis: int) -> Array:
     if not has_long_rows(x, axis):
         return take(x, positions, axis)
     row, lead = x.shape[axis + 1 :], tuple(range(axis))
-    places = positions.clip(0, x.shape[axis] - 1) + jnp.zeros_like(
+    places = along(axis, axis + 1, positions.clip(0, x.shape[axis] - 1)) + jnp.zeros_like(
         x[..., :1, *[0] * len(row)], positions.dtype
     )
     numbers = lax.GatherDimensionNumbers(

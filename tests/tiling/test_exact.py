@@ -172,6 +172,28 @@ def test_receptive_fields_are_per_axis_and_per_output():
     assert fields["mean"] == tp.ReceptiveField((64, 1), (None, 1), ((0, 0), (0, 0)), (1, 1))
 
 
+def test_an_image_that_pools_to_one_position_still_has_a_receptive_field():
+    def net(x):
+        return tp.max_pool(x, (8, 8)) + noise(1, 1, 1, 2)
+
+    assert tp.receptive_field(net, X[:, :8, :8]).size == (8, 8)
+
+
+def test_a_value_tiled_over_the_image_is_the_same_everywhere():
+    def net(x):
+        return jnp.concatenate([x, jnp.tile(noise(2, 1, 1, 3), (1, *x.shape[1:3], 1))], -1)
+
+    assert_tiles_exactly(net, X, (8, 8))
+
+
+@pytest.mark.parametrize("tile_shape", [(16, 9), (9, 16)])
+def test_a_channels_first_resize_under_vmap_whatever_the_tiles_aspect(tile_shape):
+    def net(x):
+        return jax.image.resize(x, (2, 2 * x.shape[1], 2 * x.shape[2]), "bilinear")
+
+    assert_tiles_exactly(jax.vmap(net), np.moveaxis(X, -1, 1), tile_shape, axes=(2, 3))
+
+
 def test_the_analysis_is_structural_so_dead_weights_keep_their_halo():
     assert tp.receptive_field(lambda x: nn.relu(convolve(x * 0) - 9), X).halo == ((1, 1), (1, 1))
 

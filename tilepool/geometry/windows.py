@@ -51,7 +51,7 @@ class Windows:
     def starts(self, index: Any) -> Any:
         """Where the windows at `index`, an int or any array of them, start."""
         starts = self.start + index * self.stride
-        return starts - self.shift * (index == self.count - 1) if self.shift else starts
+        return starts - self.shift * ((index + 1) // self.count) if self.shift else starts
 
     def taps_within(self, index: Any, start: int, stop: int) -> Any:
         """How many taps of the windows at `index` lie in `range(start, stop)`."""

@@ -119,7 +119,8 @@ class Tracker:
             raise self._mixes(node)
         out_dim, (_, first) = taken[0].out_dim, tracked[0]
         moves = taken[0].link != SAME or node.outputs[0].shape[out_dim] != _size(node, taken[0])
-        paths = [path for path in paths if path.out_dim == out_dim]
+        # An operand of length 1 is broadcast, even where the image is down to one position too.
+        paths = [p for p in paths if p.out_dim == out_dim and (p in taken or _size(node, p) != 1)]
         for path in paths:
             if node.inputs[path.operand] not in self.tracks:
                 self._adopt(node.inputs[path.operand], _at(first, path.dim), node)
@@ -175,7 +176,9 @@ class Tracker:
                 if operand not in self.tracks:
                     self._adopt(operand, track, node)
             self._follow(node)
-        elif node.name == "broadcast_in_dim":
+        elif node.name == "broadcast_in_dim" or (
+            node.name == "tile" and node.inputs[0].shape[like.dim] == 1
+        ):
             self.tracks[value] = self._seeds[value] = _at(like, like.dim)
             self.history.append(self.tracks[value])
         else:

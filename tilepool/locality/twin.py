@@ -16,7 +16,15 @@ from tilepool.locality.refusal import WAYS_OUT, NotLocalError, refusal
 from tilepool.locality.tracks import Track
 
 # Parameters that only restate the result's shape, which is checked by itself.
-_SHAPE_PARAMS = ("shape", "new_sizes", "limit_indices", "slice_sizes", "sharding", "out_sharding")
+_SHAPE_PARAMS = (
+    "shape",
+    "reps",
+    "new_sizes",
+    "limit_indices",
+    "slice_sizes",
+    "sharding",
+    "out_sharding",
+)
 
 
 class Twin:

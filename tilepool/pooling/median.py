@@ -72,7 +72,9 @@ def _sort_keys(x: Array) -> Array:
 
 
 def _count(taps: Taps, test: Callable[[Array, Array], Array]) -> Array:
-    return taps.scan(lambda count, _, *tap: count + test(*tap), taps.full(0, np.int32))
+    return taps.scan(
+        lambda count, _, *tap: count + test(*tap).astype(np.int32), taps.full(0, np.int32)
+    )
 
 
 def _key_of_rank(taps: Taps, rank: Any) -> Array:

@@ -153,7 +153,7 @@ def _fractional_max(rows: tuple[tuple[int, int, int], ...], x: Array, key: Array
     for (axis, m, k), gap, draw in zip(rows, gaps, draws, strict=True):
         n = x.shape[axis]
         whole, rest = np.divmod((np.arange(m) + (m == 1)) * (n - k), gap)
-        starts = whole + (rest + draw >= gap)
+        starts = whole + (rest + draw) // gap
         stages.append(
             Listed(starts, starts + k, axis, n, k, min(m, ceil_div(k, max(1, (n - k) // int(gap)))))
         )

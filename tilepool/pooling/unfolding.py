@@ -41,7 +41,7 @@ def _unfold(x: Array, w: Windows, starts: Array, count: int) -> Array:
     """From a stack of taps, the stack of their taps along one more axis, which changes slowest."""
     axis = w.axis + 1
     if w.shift or w.size > MOST_UNROLLED:
-        positions = (starts - starts[0]) + w.dilation * jnp.arange(w.size)[:, None]
+        positions = (starts - starts[0])[None] + w.dilation * jnp.arange(w.size)[:, None]
         return lax.collapse(jnp.moveaxis(take(x, positions, axis), axis, 0), 0, 2)
     firsts, reach = range(0, w.extent, w.dilation), (count - 1) * w.stride + 1
     return jnp.concatenate([lax.slice_in_dim(x, i, i + reach, w.stride, axis) for i in firsts])

@@ -135,7 +135,12 @@ def _follow(x: Array, trail: Trail) -> Array:
     """Read `x` at each window's winner: the transpose of `_route`."""
 
     def step(stage: Stage, offsets: Array, x: Array) -> Array:
-        return fold(SUM, stage.size, lambda n: jnp.where(offsets == n, stage.tap(x, n)[0], 0))
+        def if_winner(number: Any) -> Array:
+            return jnp.where(
+                offsets == jnp.asarray(number, offsets.dtype), stage.tap(x, number)[0], 0
+            )
+
+        return fold(SUM, stage.size, if_winner)
 
     for stage, offsets in trail:
         x = unfused(step, stage, offsets, x)

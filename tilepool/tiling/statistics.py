@@ -50,7 +50,7 @@ class Statistic:
         }
         frame = tuple(cells.get(a, span) for a, span in enumerate(frame))
         is_kept = np.array([a in kept for a in range(len(rows))])
-        self.writes = [Write(frame, lambda index: mask(index * is_kept))] * len(dtypes)
+        self.writes = [Write(frame, lambda index: mask(jnp.where(is_kept, index, 0)))] * len(dtypes)
 
     def _owned(self, index: Array, x: Array) -> Array:
         tracks = self.twin.analysis.tracks(self.operand)
