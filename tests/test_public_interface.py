@@ -1,4 +1,5 @@
 import inspect
+import re
 
 import jax
 import numpy as np
@@ -54,8 +55,8 @@ def test_functions_and_gradients_lower_for_accelerators_without_the_cpus_workaro
     both = jax.jit(jax.value_and_grad(lambda x: (CALLS[name](x) ** 2).sum()))
     x = jax.ShapeDtypeStruct((2, 14, 18, 3), np.float32)
     module = jax.export.export(both, platforms=[platform])(x).mlir_module()
-    assert "inside_a_branch" not in module
-    assert "channels_last" not in module
+    # The predicate of a branch that is always taken.
+    assert not re.search(r"optimization_barrier %\S+ : tensor<i1>", module)
 
 
 @pytest.mark.parametrize("name", CALLS)

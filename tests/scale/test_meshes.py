@@ -158,6 +158,18 @@ def test_everything_works_inside_a_users_shard_map(name):
         )
 
 
+def test_inputs_of_which_only_some_vary_inside_a_shard_map():
+    def centred(pair):
+        return pair[0] * (pair[1] - pair[1].mean()) - pair[0].max()
+
+    def run(fn):
+        mapped = jax.shard_map(fn, in_specs=((P("batch"), P()),), out_specs=P("batch"))
+        return value_and_pullback(mapped, (noise(4, 9), noise(1, 9, seed=1)))
+
+    with jax.set_mesh(mesh_of("automatic", batch=4)):
+        assert_close(run(tp.tile_subnet(centred, 4, axes=1)), run(centred))
+
+
 def test_the_cluster_script_runs_across_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import mlir
 
 from tilepool.jaxprs import inner_jaxprs, is_jaxpr, opened
-from tilepool.kernel_tools import unfused
+from tilepool.kernel_tools import in_a_branch
 
 _MOST_COPIES = 13  # Of an activation, to lay its taps side by side. A 7 x 7 stem needs 49 / 4.
 
@@ -70,7 +70,7 @@ def _weight_gradient(x: Array, cotangent: Array, params: Any) -> Array | None:
         return lax.dot(lax.collapse(left, 0, -1).T, lax.collapse(right, 0, -1), **options)
 
     # Left to itself, XLA would make every layer's copies before it needs the first.
-    product = unfused(multiply, x, cotangent).reshape(len(taps), x.shape[-1], len(shifts), -1)
+    product = in_a_branch(multiply, x, cotangent).reshape(len(taps), x.shape[-1], len(shifts), -1)
     return product.transpose(1, 2, 0, 3).reshape(x.shape[-1], *map(len, firsts), -1)
 
 

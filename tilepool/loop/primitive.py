@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from tilepool.geometry.link import ceil_div
 from tilepool.jaxprs import fingerprint
-from tilepool.kernel_tools import unfused
+from tilepool.kernel_tools import in_a_branch
 from tilepool.loop import frames
 from tilepool.loop.convolutions import with_channels_last
 from tilepool.loop.frames import Frame
@@ -117,7 +117,9 @@ def _loop(rows: Array, *operands: Array, bodies: Any, routes: Any, types: Any) -
 
 def _loop_on_cpu(*operands: Array, bodies: Any, **params: Any) -> list[Array]:
     # Outside a branch, XLA would clear the canvases of all passes before it starts the first.
-    return unfused(functools.partial(_loop, bodies=with_channels_last(bodies), **params), *operands)
+    return in_a_branch(
+        functools.partial(_loop, bodies=with_channels_last(bodies), **params), *operands
+    )
 
 
 @dataclasses.dataclass(frozen=True)
