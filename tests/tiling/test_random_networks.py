@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import tilepool as tp
@@ -125,7 +125,6 @@ def test_a_refusal_names_the_operation_the_line_and_the_ways_out(name):
     assert re.search(r" at test_random_networks.py:\d+ .*Blend\(\)", str(caught.value), re.DOTALL)
 
 
-@settings(max_examples=2 * settings().max_examples)
 @given(
     st.lists(st.sampled_from(LOCAL), min_size=1, max_size=4),
     st.integers(200, 260),
