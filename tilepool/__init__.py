@@ -10,12 +10,12 @@ from tilepool.pooling.norms import lp_pool
 from tilepool.pooling.stochastic import stochastic_pool
 from tilepool.pooling.stretched import adaptive_avg_pool, adaptive_max_pool, fractional_max_pool
 from tilepool.pooling.sums import avg_pool, sum_pool
-from tilepool.streaming.stream import stream
-from tilepool.tiling.blend import Blend
+from tilepool.tiling.blend.stitch import Blend
 from tilepool.tiling.concat import Concat
-from tilepool.tiling.exact import Exact
+from tilepool.tiling.exact.stitch import Exact
 from tilepool.tiling.plan import TilePlan, plan_tiles
 from tilepool.tiling.reading import ReceptiveField, receptive_field
+from tilepool.tiling.stream import stream
 from tilepool.tiling.tiler import tile_subnet
 
 __all__ = [

@@ -11,7 +11,7 @@ import zarr
 
 import tilepool as tp
 from tests.helpers import assert_close, convolve, noise
-from tilepool.streaming import panels
+from tilepool.execute.streaming import panels
 
 X = noise(70, 90, 2)
 STITCHES = {

@@ -12,11 +12,12 @@ from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding
 from tilepool.pooling.extrema import max_pool
 from tilepool.pooling.sums import avg_pool
-from tilepool.tiling.blend import Blend
+from tilepool.tiling.blend.stitch import Blend
 from tilepool.tiling.concat import Concat
-from tilepool.tiling.exact import Exact
+from tilepool.tiling.exact.stitch import Exact
+from tilepool.tiling.stitches import Stitch
 from tilepool.tiling.subnet import Options
-from tilepool.tiling.tiler import Stitch, Tiler
+from tilepool.tiling.tiler import Tiler
 
 _STITCHES = {kind.__name__: kind for kind in (Exact, Blend, Concat)}
 _NOT_SETTINGS = ("subnet", "parent", "name")

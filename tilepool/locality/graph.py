@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from tilepool.jaxprs import inner_jaxprs, opened
+from tilepool.xla.jaxprs import inner_jaxprs, opened
 
 _CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint")
 _CUSTOM = ("custom_jvp_call", "custom_vjp_call")

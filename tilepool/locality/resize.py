@@ -11,9 +11,9 @@ from typing import Any
 import jax
 
 from tilepool.geometry.link import Link
-from tilepool.jaxprs import fingerprint
 from tilepool.locality.graph import Graph, Node, Value, origin
 from tilepool.locality.rules import RULES, Path
+from tilepool.xla.jaxprs import fingerprint
 
 _RADII = {"LINEAR": 1, "CUBIC": 2, "LANCZOS3": 3, "LANCZOS5": 5, "CUBIC_PYTORCH": 2, "AREA": 1}
 _MOST_RECIPE_STEPS = 200

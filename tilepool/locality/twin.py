@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from tilepool.jaxprs import fingerprint
 from tilepool.locality.analysis import Analysis, require_open
 from tilepool.locality.graph import Graph, Node, Value
 from tilepool.locality.patterns import reading_order
 from tilepool.locality.refusal import WAYS_OUT, NotLocalError, refusal
 from tilepool.locality.tracks import Track
+from tilepool.xla.jaxprs import fingerprint
 
 # Parameters that only restate the result's shape, which is checked by itself.
 _SHAPE_PARAMS = (

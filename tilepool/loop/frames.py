@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tilepool.kernel_tools import unfused
+from tilepool.xla.fusion import unfused
 
 
 @dataclasses.dataclass(frozen=True)

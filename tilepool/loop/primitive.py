@@ -18,11 +18,11 @@ from jax.extend.core import ClosedJaxpr, Primitive, Var, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from tilepool.geometry.link import ceil_div
-from tilepool.jaxprs import fingerprint
-from tilepool.kernel_tools import in_a_branch
 from tilepool.loop import frames
-from tilepool.loop.convolutions import with_channels_last
 from tilepool.loop.frames import Frame
+from tilepool.xla.convolutions import with_channels_last
+from tilepool.xla.fusion import in_a_branch
+from tilepool.xla.jaxprs import fingerprint
 
 # body(indices, count, *pieces) -> pieces. Row i of `indices` is the grid position of tile i.
 # Tiles from `count` on are fillers, which repeat the last real one.

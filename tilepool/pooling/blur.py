@@ -12,13 +12,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from tilepool.annotation import Annotation, annotate
+from tilepool.arrays import SUM, along, fold, narrowed, take, take_rows, widened
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Windows, lay_windows
-from tilepool.kernel_tools import SUM, along, fold, narrowed, take, take_rows, unfused, widened
 from tilepool.pooling.entry import as_array
 from tilepool.pooling.linear import linear
-from tilepool.pooling.stages import Regular
+from tilepool.pooling.stencils import Regular
+from tilepool.xla.fusion import unfused
 
 
 def blur_pool(

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from tilepool.arrays import along, in_turns, take
 from tilepool.geometry.windows import Windows
-from tilepool.kernel_tools import along, in_turns, take, unfused
+from tilepool.xla.fusion import unfused
 
 T = TypeVar("T")
 

@@ -6,11 +6,11 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
+from tilepool.arrays import MAX, MIN
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.kernel_tools import MAX, MIN
 from tilepool.pooling.entry import as_mask, as_real, described, presence, readable
-from tilepool.pooling.stages import stages_for
+from tilepool.pooling.stencils import stencils_for
 from tilepool.pooling.winners import extremes
 
 
@@ -83,5 +83,5 @@ def min_pool(
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _extreme_pool(name: str, windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Array:
     monoid = MIN if name == "min_pool" else MAX
-    y = extremes(monoid, readable(x, windows), presence(mask, x, windows), stages_for(windows))
+    y = extremes(monoid, readable(x, windows), presence(mask, x, windows), stencils_for(windows))
     return described(y, name, windows, x, mask)

@@ -16,7 +16,7 @@ from tilepool.geometry.arguments import Ints
 from tilepool.geometry.link import Link
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.pooling.entry import as_array, as_mask, as_real, described, presence, readable
-from tilepool.pooling.stages import Regular, stages_for
+from tilepool.pooling.stencils import Regular, stencils_for
 from tilepool.pooling.winners import labelled_maxima
 
 
@@ -64,9 +64,9 @@ def _with_indices(
     shape = [n if axis in pooled else 1 for axis, n in enumerate(x.shape)]
     labels = 1 + lax.iota(_index_dtype(math.prod(shape)), math.prod(shape)).reshape(shape)
     present = presence(mask, x, windows)
-    # Windows of one element need no stage, but then nothing would notice what is absent.
-    stages = stages_for(windows) or [Regular(windows[:1])]
-    y, found = labelled_maxima(readable(labels, windows), readable(x, windows), present, stages)
+    # Windows of one element need no stencil, but then nothing would notice what is absent.
+    stencils = stencils_for(windows) or [Regular(windows[:1])]
+    y, found = labelled_maxima(readable(labels, windows), readable(x, windows), present, stencils)
     y = described(y, "max_pool_with_indices", windows, x, mask)
     links = tuple((w.axis - x.ndim, w.link) for w in windows)
     return y, annotate(found - 1, [y, x], Annotation("max_pool_with_indices", "indices", links))

@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from tilepool.arrays import narrowed, widened
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.kernel_tools import narrowed, unfused, widened
 from tilepool.pooling.choosing import Taps, chosen
 from tilepool.pooling.entry import as_mask, as_real, described, presence, readable
+from tilepool.xla.fusion import unfused
 
 _ABSENT, _PRESENT, _NAN = np.arange(3, dtype=np.int8)
 _MOST_COMPARED = 9  # Up to here all pairs are compared. Beyond, the median is found bit by bit.

@@ -11,14 +11,15 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from tilepool.arrays import MAX, SUM, fold, narrowed, widened
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.kernel_tools import MAX, SUM, fold, narrowed, unfused, widened
 from tilepool.pooling.entry import as_array, as_mask, described, readable
 from tilepool.pooling.linear import linear
-from tilepool.pooling.stages import Regular, Stage, stages_for
+from tilepool.pooling.stencils import Regular, Stencil, stencils_for
 from tilepool.pooling.totals import accumulate, sums
 from tilepool.pooling.winners import extremes
+from tilepool.xla.fusion import unfused
 
 
 def lp_pool(
@@ -58,13 +59,13 @@ def _lp_pool(windows: tuple[Windows, ...], p: float, x: Array, mask: Array | Non
     wide = widened(x if mask is None else jnp.where(mask, x, jnp.zeros((), x.dtype)))
     # Unlike `abs`, this has no slope at zero.
     sizes = jnp.abs(wide) if x.dtype.kind == "c" else wide * jnp.sign(wide)
-    sizes, stages = readable(sizes, windows), stages_for(windows)
+    sizes, stencils = readable(sizes, windows), stencils_for(windows)
     if p == 1:
-        y = sums(sizes, stages)
+        y = sums(sizes, stencils)
     elif p == math.inf:
-        y = extremes(MAX, sizes, None, stages)
+        y = extremes(MAX, sizes, None, stencils)
     else:
-        y = accumulate(sizes, stages, functools.partial(_norms, p), functools.partial(_joined, p))
+        y = accumulate(sizes, stencils, functools.partial(_norms, p), functools.partial(_joined, p))
     return described(narrowed(y, x.real), "lp_pool", windows, x, mask)
 
 
@@ -87,18 +88,18 @@ def _as_divisor(size: Array) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _norms(p: float, stage: Stage, sizes: Array) -> Array:
-    def scaled_by_the_largest(stage: Stage, sizes: Array) -> Array:
-        taps = functools.partial(_tap_or_zero, stage, sizes)
-        largest = fold(MAX, stage.size, taps)
-        total = fold(SUM, stage.size, lambda n: _power(taps(n) / _as_divisor(largest), p))
+def _norms(p: float, stencil: Stencil, sizes: Array) -> Array:
+    def scaled_by_the_largest(stencil: Stencil, sizes: Array) -> Array:
+        taps = functools.partial(_tap_or_zero, stencil, sizes)
+        largest = fold(MAX, stencil.size, taps)
+        total = fold(SUM, stencil.size, lambda n: _power(taps(n) / _as_divisor(largest), p))
         return largest * _power(total, 1 / p)
 
-    return unfused(scaled_by_the_largest, stage, sizes)
+    return unfused(scaled_by_the_largest, stencil, sizes)
 
 
-def _tap_or_zero(stage: Stage, x: Array, number: Any) -> Array:
-    values, inside = stage.tap(x, number)
+def _tap_or_zero(stencil: Stencil, x: Array, number: Any) -> Array:
+    values, inside = stencil.tap(x, number)
     return jnp.where(inside, values, 0)
 
 
@@ -107,17 +108,17 @@ def _norms_tangent(p: float, primals: Any, tangents: Any) -> tuple[Array, Array]
     def slope(size: Array, norm: Array) -> Array:
         return _power(size / _as_divisor(norm), p - 1)
 
-    def push(tangent: Array, stage: Stage, sizes: Array, norms: Array) -> Array:
+    def push(tangent: Array, stencil: Stencil, sizes: Array, norms: Array) -> Array:
         def term(n: Any) -> Array:
-            return slope(_tap_or_zero(stage, sizes, n), norms) * _tap_or_zero(stage, tangent, n)
+            return slope(_tap_or_zero(stencil, sizes, n), norms) * _tap_or_zero(stencil, tangent, n)
 
-        return fold(SUM, stage.size, term)
+        return fold(SUM, stencil.size, term)
 
-    def pull(cotangent: Array, stage: Stage, sizes: Array, norms: Array) -> Array:
+    def pull(cotangent: Array, stencil: Stencil, sizes: Array, norms: Array) -> Array:
         def term(tap: Array, cotangent: Array, norm: Array, size: Array) -> Array:
             return jnp.where((tap >= 0) & (norm != 0), cotangent * slope(size, norm), 0)
 
-        return stage.spread(term, (cotangent, norms), (sizes,))
+        return stencil.spread(term, (cotangent, norms), (sizes,))
 
     norms = _norms(p, *primals)
     return norms, linear(push, functools.partial(unfused, pull), tangents[1], *primals, norms)

@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from tilepool.arrays import narrowed, widened
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.kernel_tools import narrowed, unfused, widened
 from tilepool.pooling.choosing import Taps, chosen
 from tilepool.pooling.entry import as_mask, as_real, described, readable
 from tilepool.pooling.sums import window_sums
+from tilepool.xla.fusion import unfused
 
 
 def stochastic_pool(

@@ -12,13 +12,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from tilepool.annotation import Annotation, annotate
+from tilepool.arrays import MAX, along, narrowed, widened
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.link import Link, ceil_div
 from tilepool.geometry.windows import Windows
-from tilepool.kernel_tools import MAX, along, narrowed, widened
 from tilepool.pooling.entry import as_array, as_real
-from tilepool.pooling.stages import Listed, Stage, stages_for
+from tilepool.pooling.stencils import Listed, Stencil, stencils_for
 from tilepool.pooling.totals import sums
 from tilepool.pooling.winners import extremes
 
@@ -44,15 +44,15 @@ def _bins(n: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     return edges[:-1] // count, ceil_div(edges[1:], count)
 
 
-def _adaptive_stages(shape: Sequence[int], counts: Counts) -> list[Stage]:
+def _adaptive_stencils(shape: Sequence[int], counts: Counts) -> list[Stencil]:
     even = [
         Windows(axis, shape[axis], shape[axis] // m, shape[axis] // m, 1, 0, m)
         for axis, m in counts
         if shape[axis] % m == 0
     ]
     if len(even) == len(counts):
-        return stages_for(even)
-    stages: list[Stage] = []
+        return stencils_for(even)
+    stencils: list[Stencil] = []
     for axis, m in reversed(counts):
         n, (starts, stops) = shape[axis], _bins(shape[axis], m)
         depth = (
@@ -60,8 +60,8 @@ def _adaptive_stages(shape: Sequence[int], counts: Counts) -> list[Stage]:
         ).max()
         size = (stops - starts).max()
         listed = Listed(jnp.asarray(starts), jnp.asarray(stops), axis, n, int(size), int(depth))
-        stages += stages_for([w for w in even if w.axis == axis]) if n % m == 0 else [listed]
-    return stages
+        stencils += stencils_for([w for w in even if w.axis == axis]) if n % m == 0 else [listed]
+    return stencils
 
 
 def adaptive_avg_pool(x: ArrayLike, output_shape: Ints, *, axes: Ints | None = None) -> Array:
@@ -89,7 +89,7 @@ def _adaptive_mean(counts: Counts, x: Array) -> Array:
     counts = tuple((axis, m) for axis, m in counts if m > 1)
     bins = [(axis, *_bins(x.shape[axis], m)) for axis, m in counts]
     sizes = math.prod(along(axis, x.ndim, jnp.asarray(b - a, y.dtype)) for axis, a, b in bins)
-    mean = narrowed(sums(y, _adaptive_stages(y.shape, counts)) / sizes, x)
+    mean = narrowed(sums(y, _adaptive_stencils(y.shape, counts)) / sizes, x)
     return _stretched(mean, "adaptive_avg_pool", y, counts)
 
 
@@ -106,7 +106,7 @@ def adaptive_max_pool(x: ArrayLike, output_shape: Ints, *, axes: Ints | None = N
 
 @functools.partial(jax.jit, static_argnums=0)
 def _adaptive_max(counts: Counts, x: Array) -> Array:
-    y = extremes(MAX, x, None, _adaptive_stages(x.shape, counts))
+    y = extremes(MAX, x, None, _adaptive_stencils(x.shape, counts))
     return _stretched(y, "adaptive_max_pool", x, counts)
 
 
@@ -149,12 +149,12 @@ def _fractional_max(rows: tuple[tuple[int, int, int], ...], x: Array, key: Array
     gaps = np.array([max(1, m - 1) for _, m, _ in rows])
     # Only `u` times the number of gaps matters, and in whole numbers nothing is rounded.
     draws = jax.random.randint(key, gaps.shape, 0, gaps)
-    stages = []
+    stencils = []
     for (axis, m, k), gap, draw in zip(rows, gaps, draws, strict=True):
         n = x.shape[axis]
         whole, rest = np.divmod((np.arange(m) + (m == 1)) * (n - k), gap)
         starts = whole + (rest + draw) // gap
-        stages.append(
+        stencils.append(
             Listed(starts, starts + k, axis, n, k, min(m, ceil_div(k, max(1, (n - k) // int(gap)))))
         )
-    return _stretched(extremes(MAX, x, None, stages[::-1]), "fractional_max_pool", x, rows)
+    return _stretched(extremes(MAX, x, None, stencils[::-1]), "fractional_max_pool", x, rows)

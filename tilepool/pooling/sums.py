@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from tilepool.arrays import along, narrowed, widened
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.kernel_tools import along, narrowed, widened
 from tilepool.pooling.entry import as_array, as_mask, described, presence, readable
-from tilepool.pooling.stages import stages_for
+from tilepool.pooling.stencils import stencils_for
 from tilepool.pooling.totals import sums
 
 
@@ -70,7 +70,7 @@ def avg_pool(
 
 def window_sums(x: Array, windows: Sequence[Windows], mask: Array | None = None) -> Array:
     x = x if mask is None else jnp.where(mask, x, 0)
-    return sums(readable(x, windows), stages_for(windows))
+    return sums(readable(x, windows), stencils_for(windows))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -102,7 +102,7 @@ def _avg_pool(
     if present is None:
         mean = total / counts
     else:
-        left = sums(present.astype(jnp.int32), stages_for(windows)).astype(total.dtype)
+        left = sums(present.astype(jnp.int32), stencils_for(windows)).astype(total.dtype)
         counts = left + (counts - _tap_counts(windows, False, total))
         mean = jnp.where(left == 0, jnp.nan, total / jnp.where(left == 0, 1, counts))
     return described(narrowed(mean, x), "avg_pool", windows, x, mask)

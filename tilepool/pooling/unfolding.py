@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from tilepool.arrays import MOST_UNROLLED, along, take
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
-from tilepool.kernel_tools import MOST_UNROLLED, along, take
 from tilepool.loop.frames import Span, look_up
 from tilepool.loop.passes import Canvas, Part, Pass, Write
 from tilepool.pooling.entry import presence, readable

@@ -7,47 +7,48 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tilepool.kernel_tools import MAX, MIN, SUM, Monoid, fold, unfused, widened
+from tilepool.arrays import MAX, MIN, SUM, Monoid, fold, widened
 from tilepool.pooling.linear import linear
-from tilepool.pooling.stages import Regular, Stage, long_windows, tap_dtype
+from tilepool.pooling.stencils import Regular, Stencil, long_windows, tap_dtype
+from tilepool.xla.fusion import unfused
 
-# Each stage with its offsets: the number of the winning tap, or `size` in an empty window.
-Trail: TypeAlias = Sequence[tuple[Stage, Array]]
+# Each stencil with its offsets: the number of the winning tap, or `size` in an empty window.
+Trail: TypeAlias = Sequence[tuple[Stencil, Array]]
 _MOST_OVERLAP = 7
 _TAPS_PER_LEVEL = 5
 
 
-def extremes(monoid: Monoid, x: Array, present: Array | None, stages: Sequence[Stage]) -> Array:
+def extremes(monoid: Monoid, x: Array, present: Array | None, stencils: Sequence[Stencil]) -> Array:
     """The maximum or minimum of each window, differentiable in every mode."""
-    return _extremes(monoid, *_prepared(monoid, x, present, stages)).astype(x.dtype)
+    return _extremes(monoid, *_prepared(monoid, x, present, stencils)).astype(x.dtype)
 
 
 def labelled_maxima(
-    labels: Array, x: Array, present: Array | None, stages: Sequence[Stage]
+    labels: Array, x: Array, present: Array | None, stencils: Sequence[Stencil]
 ) -> tuple[Array, Array]:
     """The maximum of each window and its winner's label, which is 0 where the window is empty."""
-    y, trail = _values_and_trail(MAX, *_prepared(MAX, x, present, stages))
+    y, trail = _values_and_trail(MAX, *_prepared(MAX, x, present, stencils))
     return y.astype(x.dtype), _follow(labels, trail)
 
 
 def _prepared(
-    monoid: Monoid, x: Array, present: Array | None, stages: Sequence[Stage]
-) -> tuple[Array, Array | None, list[Stage]]:
+    monoid: Monoid, x: Array, present: Array | None, stencils: Sequence[Stencil]
+) -> tuple[Array, Array | None, list[Stencil]]:
     x = x.astype(jnp.uint8) if x.dtype == bool else x
     if present is not None:
         x = jnp.where(present, x, monoid.identity(x.dtype))
-    return x, present, [short for stage in stages for short in _shortened(stage)]
+    return x, present, [short for stencil in stencils for short in _shortened(stencil)]
 
 
-def _shortened(stage: Stage) -> list[Stage]:
+def _shortened(stencil: Stencil) -> list[Stencil]:
     """Long windows as maxima of maxima, at a cost that grows with the logarithm of their size.
 
     The parts may overlap. They are in order, so the first maximum still wins.
     """
-    w = long_windows(stage, _MOST_OVERLAP)
+    w = long_windows(stencil, _MOST_OVERLAP)
     # Taps that step over the whole input leave empty parts, which must never win.
     if w is None or w.length < w.dilation:
-        return [stage]
+        return [stencil]
     taps = min(_TAPS_PER_LEVEL, round((w.size // w.stride) ** 0.5))
     spacing = w.size // taps // w.stride * w.stride
     inner, outer = w.nested(w.size - (taps - 1) * spacing, taps, spacing)
@@ -66,36 +67,36 @@ def _in_native_floats(fn: Callable[[Array], tuple[Array, Any]], x: Array) -> tup
     return fn(x)
 
 
-def _values(monoid: Monoid, x: Array, present: Array | None, stages: Sequence[Stage]) -> Array:
+def _values(monoid: Monoid, x: Array, present: Array | None, stencils: Sequence[Stencil]) -> Array:
     def reduce(x: Array) -> tuple[Array, None]:
-        for stage in stages:
-            x = stage.reduce(x, monoid)
+        for stencil in stencils:
+            x = stencil.reduce(x, monoid)
         return x, None
 
     return _in_native_floats(reduce, x)[0]
 
 
 def _values_and_trail(
-    monoid: Monoid, x: Array, present: Array | None, stages: Sequence[Stage]
+    monoid: Monoid, x: Array, present: Array | None, stencils: Sequence[Stencil]
 ) -> tuple[Array, Trail]:
-    def search(stage: Stage, x: Array, present: Array | None) -> tuple[Array, Array]:
-        extreme, dtype = stage.reduce(x, monoid), tap_dtype(stage.size)
+    def search(stencil: Stencil, x: Array, present: Array | None) -> tuple[Array, Array]:
+        extreme, dtype = stencil.reduce(x, monoid), tap_dtype(stencil.size)
 
         def number_if_extreme(number: Any) -> Array:
-            values, inside = stage.tap(x, number)
+            values, inside = stencil.tap(x, number)
             wins = ((values == extreme) | (values != values)) & inside
             if present is not None:
-                wins &= stage.tap(present, number)[0]
-            return jnp.where(wins, jnp.asarray(number, dtype), dtype.type(stage.size))
+                wins &= stencil.tap(present, number)[0]
+            return jnp.where(wins, jnp.asarray(number, dtype), dtype.type(stencil.size))
 
-        return extreme, fold(MIN, stage.size, number_if_extreme)
+        return extreme, fold(MIN, stencil.size, number_if_extreme)
 
     def search_all(y: Array) -> tuple[Array, Trail]:
         trail, left = [], present
-        for stage in stages:
-            y, offsets = unfused(search, stage, y, left)
-            left = None if left is None else offsets < stage.size
-            trail.append((stage, offsets))
+        for stencil in stencils:
+            y, offsets = unfused(search, stencil, y, left)
+            left = None if left is None else offsets < stencil.size
+            trail.append((stencil, offsets))
         return y, trail
 
     y, trail = _in_native_floats(search_all, jax.lax.stop_gradient(x))
@@ -116,34 +117,34 @@ def _if_equal(offsets: Array, tap: Any, values: Array, padded: bool) -> Array:
 def _route(cotangent: Array, trail: Trail) -> Array:
     """Send each window's cotangent back to its winner."""
 
-    def step(stage: Stage, offsets: Array, gradient: Array) -> Array:
+    def step(stencil: Stencil, offsets: Array, gradient: Array) -> Array:
         def if_winner(tap: Array, gradient: Array, offsets: Array) -> Array:
-            return _if_equal(offsets, tap, widened(gradient), stage.overlaps)
+            return _if_equal(offsets, tap, widened(gradient), stencil.overlaps)
 
-        return stage.spread(if_winner, (gradient, offsets), ())
+        return stencil.spread(if_winner, (gradient, offsets), ())
 
     gradient = cotangent
-    for stage, offsets in reversed(trail[1:]):
-        gradient = unfused(step, stage, offsets, gradient)
-    for stage, offsets in trail[:1]:
+    for stencil, offsets in reversed(trail[1:]):
+        gradient = unfused(step, stencil, offsets, gradient)
+    for stencil, offsets in trail[:1]:
         # The last step is left free to fuse with whatever takes the gradient next.
-        gradient = step(stage, offsets, gradient)
+        gradient = step(stencil, offsets, gradient)
     return gradient.astype(cotangent.dtype)
 
 
 def _follow(x: Array, trail: Trail) -> Array:
     """Read `x` at each window's winner: the transpose of `_route`."""
 
-    def step(stage: Stage, offsets: Array, x: Array) -> Array:
+    def step(stencil: Stencil, offsets: Array, x: Array) -> Array:
         def if_winner(number: Any) -> Array:
             return jnp.where(
-                offsets == jnp.asarray(number, offsets.dtype), stage.tap(x, number)[0], 0
+                offsets == jnp.asarray(number, offsets.dtype), stencil.tap(x, number)[0], 0
             )
 
-        return fold(SUM, stage.size, if_winner)
+        return fold(SUM, stencil.size, if_winner)
 
-    for stage, offsets in trail:
-        x = unfused(step, stage, offsets, x)
+    for stencil, offsets in trail:
+        x = unfused(step, stencil, offsets, x)
     return x
 
 

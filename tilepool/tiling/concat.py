@@ -5,12 +5,14 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from tilepool.execute.job import Job
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.link import ceil_div
+from tilepool.geometry.shapes import resized
 from tilepool.loop.frames import Span
 from tilepool.loop.passes import Write
-from tilepool.tiling.job import Job, independent_tiles, resized, single_pass
+from tilepool.tiling.independent import independent_tiles, single_pass
 from tilepool.tiling.subnet import Subnet, Trace
 
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AxisType, PartitionSpec
 
+from tilepool.execute.mesh.shards import Shard, Split
 from tilepool.loop.passes import Pass
-from tilepool.tiling.job import Stitch
-from tilepool.tiling.shards import Shard, Split
+from tilepool.tiling.stitches import Stitch
 from tilepool.tiling.subnet import Subnet
 
 _MOST_AXES = 32

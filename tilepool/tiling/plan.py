@@ -7,15 +7,16 @@ from typing import Any
 
 import jax
 
+from tilepool.execute.job import Job, Starts
+from tilepool.execute.streaming.finish import finished_outputs
 from tilepool.geometry.arguments import Ints
 from tilepool.tiling import mesh
 from tilepool.tiling.drawing import draw
-from tilepool.tiling.exact import Exact
-from tilepool.tiling.finish import finished_outputs
-from tilepool.tiling.job import Job, Starts
+from tilepool.tiling.exact.stitch import Exact
 from tilepool.tiling.reading import abstractly, as_shapes
+from tilepool.tiling.stitches import Stitch
 from tilepool.tiling.subnet import Options
-from tilepool.tiling.tiler import Stitch, Tiler
+from tilepool.tiling.tiler import Tiler
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

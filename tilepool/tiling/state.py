@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Jaxpr, Literal
 
-from tilepool.jaxprs import inner_jaxprs, opened
+from tilepool.xla.jaxprs import inner_jaxprs, opened
 
 _USE_THE_MODULE = (
     "Wrap the module in tilepool.linen.TileSubnet or tilepool.nnx.TileSubnet, which carry its "

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,10 @@ import jax.numpy as jnp
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
 from tilepool.tiling import mesh, state
-from tilepool.tiling.blend import Blend
-from tilepool.tiling.concat import Concat
-from tilepool.tiling.exact import Exact
+from tilepool.tiling.exact.stitch import Exact
 from tilepool.tiling.reading import being_read
+from tilepool.tiling.stitches import Stitch
 from tilepool.tiling.subnet import Options, Subnet, as_arrays
-
-Stitch: TypeAlias = Exact | Blend | Concat
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from tilepool.geometry.shapes import resized
 from tilepool.loop.frames import Frame, Span
 from tilepool.loop.passes import Canvas, Part, Pass
-from tilepool.tiling.job import resized
 
 
 class Shard(NamedTuple):

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from tilepool.execute.streaming.blocks import Blocks, Panel, region_shape
+from tilepool.execute.streaming.finish import Finished
+from tilepool.execute.streaming.stores import chunk_shape, converted
+from tilepool.geometry.shapes import resized
 from tilepool.loop.frames import Frame, region, tile_shape
 from tilepool.loop.passes import Canvas
-from tilepool.streaming.blocks import Blocks, Panel, region_shape
-from tilepool.streaming.stores import chunk_shape, converted
-from tilepool.tiling.finish import Finished
-from tilepool.tiling.job import resized
 
 
 class Reader:

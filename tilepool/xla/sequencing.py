@@ -10,7 +10,7 @@ import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from tilepool.kernel_tools import unfused
+from tilepool.xla.fusion import unfused
 
 
 @jax.custom_jvp

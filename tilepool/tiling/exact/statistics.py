@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tilepool.kernel_tools import MAX, MIN
+from tilepool.arrays import MAX, MIN
 from tilepool.locality.graph import Node
 from tilepool.locality.twin import Twin
 from tilepool.loop.frames import Span
 from tilepool.loop.passes import Canvas, Write
-from tilepool.tiling.ownership import Row, owned_write
+from tilepool.tiling.exact.ownership import Row, owned_write
 
 _KINDS: dict[str, tuple[Callable[..., Array], Callable[[Any], Any]]] = {
     "reduce_sum": (lax.reduce_sum, lambda dtype: 0),

@@ -13,7 +13,7 @@ from jax import Array
 
 from tilepool.locality.graph import Node, Value, enclosing
 from tilepool.locality.twin import Twin
-from tilepool.tiling.ownership import Row
+from tilepool.tiling.exact.ownership import Row
 
 # Primitives that are not smooth everywhere: the operand that matters, and a harmless value for it.
 _HARMLESS = {

@@ -1,7 +1,7 @@
 """The unit of every pooling kernel: one pass over an array, and its way back.
 
-A stage reads the taps of its windows, reduces them, and spreads per-window values back over the
-inputs. Pooling is a chain of stages, most often one per axis.
+A stencil reads the taps of its windows, reduces them, and spreads per-window values back over the
+inputs. Pooling is a chain of stencils, most often one per axis.
 """
 
 import dataclasses
@@ -17,9 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from tilepool.arrays import SUM, Monoid, along, fold, has_long_rows, take, take_rows
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
-from tilepool.kernel_tools import SUM, Monoid, along, fold, has_long_rows, take, take_rows, unfused
+from tilepool.xla.fusion import unfused
 
 # term(tap, *arrays): what an input gets from one window, in which it is tap number `tap`.
 # That number is -1 where no such window exists, and the term must then be zero.
@@ -159,8 +160,8 @@ class Listed:
         return take_rows(x, positions, self.axis), along(self.axis, x.ndim, inside)
 
     def reduce(self, x: Array, monoid: Monoid) -> Array:
-        def padded_tap(stage: Listed, x: Array, number: Any) -> Array:
-            values, inside = stage.tap(x, number)
+        def padded_tap(stencil: Listed, x: Array, number: Any) -> Array:
+            values, inside = stencil.tap(x, number)
             return jnp.where(inside, values, monoid.identity(x.dtype))
 
         return unfused(
@@ -183,22 +184,22 @@ class Listed:
         return fold(SUM, self.depth, from_window)
 
 
-Stage: TypeAlias = Regular | Listed
+Stencil: TypeAlias = Regular | Listed
 _MOST_JOINT_TAPS = 27
 _MOST_SHIFTED_OVERLAP = 8
 
 
-def stages_for(windows: Sequence[Windows]) -> list[Stage]:
-    """Stages that apply `windows`: last axis first, so that ties resolve in row-major order."""
+def stencils_for(windows: Sequence[Windows]) -> list[Stencil]:
+    """Stencils that apply `windows`: last axis first, so that ties resolve in row-major order."""
     windows = [w for w in windows if (w.size, w.start, w.count) != (1, 0, w.length)]
     joint = Regular(tuple(windows))
     apart = all(w.complete and w.extent <= w.stride and not w.shift for w in windows)
     if windows and apart and joint.size <= _MOST_JOINT_TAPS:
         return [joint]
-    return [stage for w in reversed(windows) for stage in _stages_along(w)]
+    return [stencil for w in reversed(windows) for stencil in _stencils_along(w)]
 
 
-def _stages_along(w: Windows) -> list[Stage]:
+def _stencils_along(w: Windows) -> list[Stencil]:
     if not w.shift:
         return [Regular((w,))]
     starts, depth = w.starts(jnp.arange(w.count)), ceil_div(w.extent, w.stride) + 1
@@ -210,10 +211,10 @@ def _stages_along(w: Windows) -> list[Stage]:
     return [Regular((dense,)), Listed(starts - w.start, starts - w.start + 1, w.axis, count, 1, 1)]
 
 
-def long_windows(stage: Stage, most_overlap: int) -> Windows | None:
-    """The stage's windows, if more than `most_overlap` of them lie over one position."""
-    if isinstance(stage, Regular):
-        w = stage.windows[0]
+def long_windows(stencil: Stencil, most_overlap: int) -> Windows | None:
+    """The stencil's windows, if more than `most_overlap` of them lie over one position."""
+    if isinstance(stencil, Regular):
+        w = stencil.windows[0]
         if w.size > most_overlap * w.stride:
             return w
     return None

@@ -9,13 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from tilepool.execute.job import Job
 from tilepool.geometry import arguments
 from tilepool.loop.frames import Span
 from tilepool.loop.passes import Write
-from tilepool.tiling.job import Job, independent_tiles, single_pass
-from tilepool.tiling.scales import ScaledTile, scaled_tile
+from tilepool.tiling.blend.scales import ScaledTile, scaled_tile
+from tilepool.tiling.blend.weights import PROFILES, blend_weights, first_gap
+from tilepool.tiling.independent import independent_tiles, single_pass
 from tilepool.tiling.subnet import Subnet
-from tilepool.tiling.weights import PROFILES, blend_weights, first_gap
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tilepool.execute.streaming.blocks import Panel
+from tilepool.execute.streaming.ends import Reader, Writer
+from tilepool.execute.streaming.panels import panels
 from tilepool.loop.frames import is_shared, region
 from tilepool.loop.passes import Canvas, Part, Pass
-from tilepool.streaming.blocks import Panel
-from tilepool.streaming.ends import Reader, Writer
-from tilepool.streaming.panels import panels
 
 # Two steps run at once, because one seldom keeps every core of a CPU busy.
 _THREADS = {"read": 1, "compute": 2, "write": 1}

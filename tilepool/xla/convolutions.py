@@ -15,8 +15,8 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import mlir
 
-from tilepool.jaxprs import inner_jaxprs, is_jaxpr, opened
-from tilepool.kernel_tools import in_a_branch
+from tilepool.xla.fusion import in_a_branch
+from tilepool.xla.jaxprs import inner_jaxprs, is_jaxpr, opened
 
 _MOST_COPIES = 13  # Of an activation, to lay its taps side by side. A 7 x 7 stem needs 49 / 4.
 

@@ -8,16 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from tilepool.execute.streaming.ends import Writer, finished_for
+from tilepool.execute.streaming.finish import Finished, finished_outputs
+from tilepool.execute.streaming.pipeline import Pipeline
+from tilepool.execute.streaming.stores import check_destination, converted
 from tilepool.geometry.arguments import Ints
 from tilepool.loop.passes import Pass
-from tilepool.streaming.ends import Writer, finished_for
-from tilepool.streaming.pipeline import Pipeline
-from tilepool.streaming.stores import check_destination, converted
-from tilepool.tiling.exact import Exact
-from tilepool.tiling.finish import Finished, finished_outputs
+from tilepool.tiling.exact.stitch import Exact
 from tilepool.tiling.reading import as_shapes
+from tilepool.tiling.stitches import Stitch
 from tilepool.tiling.subnet import Options, as_arrays, leaf_names
-from tilepool.tiling.tiler import Stitch, Tiler
+from tilepool.tiling.tiler import Tiler
 
 
 def _progress_bar(tiles: int, shown: bool) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from tilepool.tiling.job import resized
+from tilepool.geometry.shapes import resized
 from tilepool.tiling.subnet import Subnet, Trace
 
 # Every likely stride divides this, so growing a tile by it grows each output by a whole number.

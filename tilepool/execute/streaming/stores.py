@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tilepool.tiling.finish import Finished
+from tilepool.execute.streaming.finish import Finished
 
 
 def chunk_shape(store: Any, writing: bool) -> Sequence[int] | None:

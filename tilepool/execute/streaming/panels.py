@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tilepool.execute.streaming.blocks import Panel
+from tilepool.execute.streaming.ends import Reader, Writer
 from tilepool.geometry.link import ceil_div
-from tilepool.streaming.blocks import Panel
-from tilepool.streaming.ends import Reader, Writer
 
 _BAND_BYTES = 64 * 2**20
 _NARROWEST = 16  # Tiles. Those on a panel's edge are computed twice.

@@ -9,16 +9,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tilepool.execute.job import Execute, Job
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints, Pairs
+from tilepool.geometry.shapes import resized
 from tilepool.locality.refusal import NotLocalError
 from tilepool.locality.tracks import Track
 from tilepool.loop.passes import Canvas, Part, Write
-from tilepool.tiling.exact_passes import ExactPasses
-from tilepool.tiling.job import Execute, Job, independent_tiles, resized, single_pass
-from tilepool.tiling.ownership import Row, lay_row, owned_write, smallest_tile, tile_length
+from tilepool.tiling.blend.scales import attempt, congruent
+from tilepool.tiling.exact.exact_passes import ExactPasses
+from tilepool.tiling.exact.ownership import Row, lay_row, owned_write, smallest_tile, tile_length
+from tilepool.tiling.independent import independent_tiles, single_pass
 from tilepool.tiling.reading import Reading
-from tilepool.tiling.scales import attempt, congruent
 from tilepool.tiling.subnet import Subnet
 
 

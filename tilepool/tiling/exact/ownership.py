@@ -12,7 +12,7 @@ from tilepool.geometry.link import ceil_div
 from tilepool.locality.tracks import Track
 from tilepool.loop.frames import Span, look_up
 from tilepool.loop.passes import Write
-from tilepool.tiling.scales import congruent
+from tilepool.tiling.blend.scales import congruent
 
 
 class Row(NamedTuple):

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tilepool.tiling.job import Job, resized
+from tilepool.execute.job import Job
+from tilepool.geometry.shapes import resized
 
 
 class Finished(NamedTuple):

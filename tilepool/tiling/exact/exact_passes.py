@@ -6,16 +6,16 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tilepool.execute.job import Execute
 from tilepool.locality.graph import Node, Value, enclosing, evaluate
 from tilepool.locality.refusal import WAYS_OUT, NotLocalError
 from tilepool.locality.tracks import Track
 from tilepool.locality.twin import Twin
 from tilepool.loop import frames
 from tilepool.loop.passes import Canvas, Part, Pass
-from tilepool.tiling.guards import halo_guards
-from tilepool.tiling.job import Execute
-from tilepool.tiling.ownership import Row, owned_write
-from tilepool.tiling.statistics import Statistic
+from tilepool.tiling.exact.guards import halo_guards
+from tilepool.tiling.exact.ownership import Row, owned_write
+from tilepool.tiling.exact.statistics import Statistic
 from tilepool.tiling.subnet import Subnet
 
 

@@ -1,0 +1,1 @@
+"""Three ways to run the same passes: in memory, over a mesh, and between stores."""

@@ -1,0 +1,1 @@
+"""Passes split over the devices of a mesh axis."""

@@ -1,0 +1,12 @@
+"""Shapes, whose lengths may be symbolic along the axes that are neither tiled nor pooled."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+Shape: TypeAlias = tuple[Any, ...]
+
+
+def resized(shape: Sequence[Any], dims: Iterable[int], lengths: Iterable[int]) -> Shape:
+    """`shape` with new `lengths` along `dims`."""
+    new = dict(zip(dims, lengths, strict=True))
+    return tuple(new.get(dim, n) for dim, n in enumerate(shape))

@@ -1,0 +1,1 @@
+"""Tiling that gives the untiled result."""

@@ -1,0 +1,1 @@
+"""What leans on JAX's semi-public API, or works around a backend."""
