@@ -56,6 +56,11 @@ def region(frame: Frame, index: Sequence[int], rank: int) -> tuple[slice, ...]:
 
 def look_up(table: Any, index: Array) -> Array:
     """Entry `index` of a static table of integers."""
+    if (largest := np.max(table)) > np.iinfo(np.int32).max:
+        raise ValueError(
+            f"A tile starts at position {largest}, but positions must fit in int32.\n"
+            "Cut the axis into parts shorter than 2**31."
+        )
     table = np.asarray(table, np.int32)
     return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
 
