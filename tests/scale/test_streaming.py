@@ -11,9 +11,9 @@ import zarr
 
 import tilepool as tp
 from tests.helpers import assert_close, convolve, noise
+from tests.scale.streams import Sink, Source, X, stream
 from tilepool.execute.streaming import panels
 
-X = noise(70, 90, 2)
 STITCHES = {
     "exact": tp.Exact(),
     "trusted": tp.Exact(2, 2),
@@ -28,36 +28,6 @@ def net(x):
     return convolve(x[None], stride=2)[0]
 
 
-def stream(fn, source, out, tile_shape=(16, 20), *args, **options):
-    return tp.stream(fn, source, out, tile_shape, *args, **{"progress": False, **options})
-
-
-class Store:
-    """A chunked array that records what is done to it."""
-
-    def __init__(self, data, chunks=(8, 8, 2), fault=None):
-        self.data, self.chunks, self.shape, self.dtype = data, chunks, data.shape, data.dtype
-        self.touched, self.regions, self.fault = np.zeros(data.shape, int), [], fault
-
-    def _record(self, region):
-        self.touched[region] += 1
-        self.regions.append(region)
-        if self.fault and len(self.regions) == 3:
-            raise self.fault
-
-
-class Source(Store):
-    def __getitem__(self, region):
-        self._record(region)
-        return self.data[region]
-
-
-class Sink(Store):
-    def __setitem__(self, region, values):
-        self._record(region)
-        self.data[region] = values
-
-
 @every_stitch
 @pytest.mark.parametrize("in_panels", [False, True])
 def test_a_stream_equals_tile_subnet_and_writes_whole_chunks_once(stitch, in_panels, monkeypatch):
@@ -70,6 +40,7 @@ def test_a_stream_equals_tile_subnet_and_writes_whole_chunks_once(stitch, in_pan
     assert_close(out.data, expected)
     assert (out.touched == 1).all()
     assert all(rows.start % 6 == columns.start % 7 == 0 for rows, columns, _ in out.regions)
+    source.touched[0, 0, 0] -= 1  # It is also read to learn the dtype of slices.
     assert in_panels or (source.touched == 1).all()
 
 
@@ -177,6 +148,46 @@ def test_skipping_never_changes_statistics():
     assert (image.tolist(), top) == ([0, 0, -4.5, -2.5], 9)
 
 
+@pytest.mark.parametrize("tile_shape", [(2, 2), (4, 2), (4, 4)])
+def test_finish_goes_to_outputs_with_tiled_axes_whatever_the_tile(tile_shape):
+    def fn(x):
+        return x, x.max(1), x.sum((0, 1)), x.max()
+
+    x = np.arange(64, dtype=np.float32).reshape(4, 4, 4)
+    image, rows, channels, top = fn(x)
+    out = stream(fn, x, tuple(map(np.empty_like, fn(x))), tile_shape, finish=np.negative)
+    assert_close(out, (-image, -rows, channels, top), 0)
+
+
+@pytest.mark.parametrize("tile", [2, 4])
+def test_finish_goes_to_a_statistic_that_is_the_only_output(tile):
+    assert stream(jnp.sum, np.ones(4), np.empty((), "f4"), (tile,), finish=np.negative) == -4
+
+
+@pytest.mark.parametrize("tile", [2, 4])
+def test_a_statistic_never_gets_the_fill_value(tile):
+    def fn(x):
+        return x, x.sum(0), x.max()
+
+    x = np.float32([[1, 2]] * 4)
+    out = np.empty_like(x), np.empty(2, "f4"), np.empty((), "u1")
+    finish = None, None, lambda top: top.astype("u1")
+    stream(fn, x, out, (tile,), skip=np.any, fill_value=-1, finish=finish)
+    assert [leaf.tolist() for leaf in out] == [[[-1, -1]] * 4, [4, 8], 2]
+
+
+def test_a_position_beyond_int32_is_refused_before_any_write():
+    class Long:
+        shape, dtype = (2**31 + 2**21,), np.dtype("u1")
+
+        def __setitem__(self, region, values):
+            raise AssertionError
+
+    source = np.broadcast_to(np.uint8(0), Long.shape)
+    with pytest.raises(ValueError, match="must fit in int32"):
+        stream(lambda x, origin: x, source, Long(), (2**20,), tp.Concat(), pass_origin=True)
+
+
 def test_fn_compiles_once(compilations):
     stream(net, X, np.empty((35, 45, 2), np.float32), tiles_per_step=3)
     assert len(compilations) == 1
@@ -222,67 +233,3 @@ def test_a_failure_reaches_the_caller_promptly_and_leaves_no_thread(fault, end):
     assert source.touched.mean() < 0.2
     assert threading.enumerate() == before
     np.testing.assert_array_equal(source.data, X)
-
-
-def aliases(folder):
-    array = X.copy()
-    yield array, array
-    yield array, array[::-1]
-    np.save(folder / "a.npy", X)
-    (folder / "link.npy").symlink_to(folder / "a.npy")
-    yield np.asarray(np.load(folder / "a.npy", "r")), np.load(folder / "link.npy", "r+")
-    zarr.create_array(folder / "g.zarr", name="a", data=X)
-    yield zarr.open(folder / "g.zarr", mode="r")["a"], zarr.open(folder / "g.zarr" / "a", mode="r+")
-    group = zarr.group()
-    yield group.create_array("a", data=X), group["a"]
-    with h5py.File(folder / "a.h5", "w") as first, h5py.File(folder / "a.h5", "r+") as second:
-        yield first.create_dataset("a", data=X), second["a"]
-    out = tifffile.memmap(folder / "a.tif", shape=X.shape, dtype=X.dtype)
-    yield zarr.open(tifffile.imread(folder / "a.tif", aszarr=True), mode="r"), out
-
-
-def test_writing_over_the_source_is_refused(tmp_path):
-    for source, out in aliases(tmp_path):
-        with pytest.raises(ValueError, match="shares its memory or its file"):
-            stream(jnp.sin, source, out)
-
-
-def test_a_read_only_out_is_refused(tmp_path):
-    zarr.create_array(tmp_path / "a.zarr", data=X)
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        file["a"] = X
-    with h5py.File(tmp_path / "a.h5") as file:
-        for out in (
-            np.broadcast_to(X, X.shape),
-            jnp.array(X),
-            zarr.open(tmp_path / "a.zarr", mode="r"),
-            file["a"],
-        ):
-            with pytest.raises(ValueError, match="read-only"):
-                stream(jnp.sin, X.copy(), out)
-
-
-@pytest.mark.parametrize(
-    ("out", "options", "message"),
-    [
-        (np.empty((70, 90), "f4"), {}, r"shape \(70, 90\), but the result has \(70, 90, 2\)"),
-        (np.empty(X.shape, "u1"), {}, "would truncate"),
-        ([np.empty_like(X)] * 2, {}, "one array for each leaf"),
-        (np.empty_like(X), {"finish": lambda block: block[::2]}, "must keep the lengths"),
-        (
-            np.empty(X.shape, "u1"),
-            {"finish": lambda b: b > 0, "skip": np.any, "fill_value": -1},
-            "fill_value holds -1",
-        ),
-    ],
-)
-def test_an_unfit_out_is_refused_before_any_read(out, options, message):
-    source = Source(X)
-    with pytest.raises(ValueError, match=message):
-        stream(jnp.sin, source, out, **options)
-    assert not source.regions
-
-
-def test_integers_never_wrap_on_their_way_out():
-    with pytest.raises(ValueError, match="holds 256"):
-        stream(lambda x: x + 1, np.arange(256), np.empty(256, np.uint8), (64,))

@@ -7,15 +7,21 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
+from numpy.typing import ArrayLike
 
-from tilepool.execute.streaming.ends import Writer, finished_for
+from tilepool.execute.streaming.destination import Destination
+from tilepool.execute.streaming.ends import Writer
 from tilepool.execute.streaming.finish import Finished, finished_outputs
+from tilepool.execute.streaming.footprint import Footprint
+from tilepool.execute.streaming.matching import in_order_of
 from tilepool.execute.streaming.pipeline import Pipeline
-from tilepool.execute.streaming.stores import check_destination, converted
+from tilepool.execute.streaming.source import Source
 from tilepool.geometry.arguments import Ints
 from tilepool.loop.passes import Pass
 from tilepool.tiling.exact.stitch import Exact
 from tilepool.tiling.reading import as_shapes
+from tilepool.tiling.spatial import spatial_results, with_statistics_in_memory
 from tilepool.tiling.stitches import Stitch
 from tilepool.tiling.subnet import Options, as_arrays, leaf_names
 from tilepool.tiling.tiler import Tiler
@@ -40,7 +46,7 @@ def stream(
     *,
     finish: Any = None,
     skip: Callable[[Any], Any] | None = None,
-    fill_value: Any = 0,
+    fill_value: ArrayLike = 0,
     progress: bool = True,
     axes: Ints | None = None,
     out_axes: Any = None,
@@ -59,10 +65,11 @@ def stream(
         fn: The network.
         source: Anything with a shape, a dtype and NumPy slicing, such as a Zarr array, an HDF5
             dataset or a `numpy.memmap`; or a pytree of them.
-        out: The same for each leaf of the output, shaped as `plan_tiles` says.
+        out: The same for each leaf of the output, shaped as `plan_tiles` says. A dict of outputs
+            needs a dict with the same keys.
         finish: Applied to each finished block, a NumPy array, before it is written. It must treat
-            each position by itself, as an argmax over classes does. A pytree gives each output
-            its own.
+            each position by itself, as an argmax over classes does. Beside outputs with tiled
+            axes, it leaves alone those that have none. A pytree gives each output its own.
         skip: Says of a tile, a NumPy array, whether to leave it out. Whole-image statistics still
             count it.
         fill_value: What is written where every tile was skipped.
@@ -82,17 +89,25 @@ def stream(
         raise TypeError(
             f"skip={skip!r} must be a function, as in skip=lambda tile: not tile.any()."
         )
+    if skip is not None and fill_value is None:
+        raise TypeError(
+            "fill_value=None is not a value to write where tiles are skipped.\n"
+            "Give a number, as in fill_value=np.nan."
+        )
     options = Options(tile_shape, axes, out_axes, has_aux, pass_origin)
     tiler = Tiler(fn, stitch, options, tiles_per_step).checked()
-    source = as_arrays(source, lambda leaf: leaf if hasattr(leaf, "shape") else np.asarray(leaf))
-    stores = jax.tree.leaves(source)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((stores, args, kwargs))):
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((source, args, kwargs))):
         raise TypeError("stream cannot run under jit, grad or vmap. Use tile_subnet there.")
+    source = opened(source)
+    sources = jax.tree.leaves(source)
     subnet = tiler.subnet(as_shapes(source), args, kwargs or {})
     job = stitch.lay(subnet, 1)
-    tree, results = finished_outputs(finish, job, has_aux)
-    outs = _destinations(out, tree, results, stores)
-    fills = [converted(fill_value, leaf.dtype, "fill_value") if skip else 0 for leaf in outs]
+    spatial = spatial_results(job, subnet, has_aux)
+    job = with_statistics_in_memory(job, spatial)
+    tree, results = finished_outputs(finish, job, has_aux, spatial)
+    fills = [fill_value if skip and canvas.image else None for canvas in job.results]
+    outs = _destinations(out, tree, results, fills)
+    _require_separate(outs, sources, jax.tree.leaves((args, kwargs)))
     images = [i for i, canvas in enumerate(job.results) if canvas.image]
     tiles = sum(math.prod(map(len, grid)) for grid in job.grids)
 
@@ -100,11 +115,8 @@ def stream(
         written = [i for i, canvas in enumerate(one.canvases) if canvas.image]
         pipeline = Pipeline(
             one,
-            list(zip(stores, subnet.types, strict=True)),
-            {
-                i: functools.partial(Writer, outs[j], results[j], fills[j])
-                for i, j in zip(written, images, strict=False)
-            },
+            list(zip(sources, subnet.types, strict=True)),
+            {i: functools.partial(Writer, outs[j]) for i, j in zip(written, images, strict=False)},
             tiler.tiles_per_step,
             skip and (lambda arrays: skip(subnet.tree.unflatten(arrays))),
             needs_every_tile=not has_aux,
@@ -113,18 +125,46 @@ def stream(
 
     with _progress_bar(tiles, progress) as bar:
         values = job.run(execute)
-    for i, (leaf, result) in enumerate(zip(outs, results, strict=True)):
+    for i, destination in enumerate(outs):
         if i not in images:
-            leaf[...] = finished_for(leaf, result, np.asarray(values[i]))
+            destination.write_whole(values[i])
     return (out, job.tree.unflatten(values)[1]) if has_aux else out
 
 
+def opened(source: object) -> object:
+    """A pytree of stores or lists of numbers, with a `Source` in place of each."""
+    source = as_arrays(source, lambda leaf: leaf if hasattr(leaf, "shape") else np.asarray(leaf))
+    stores, tree = jax.tree.flatten(source)
+    return jax.tree.unflatten(tree, map(Source, leaf_names("source", source), stores))
+
+
 def _destinations(
-    out: Any, tree: Any, results: Sequence[Finished], sources: Sequence[Any]
-) -> list[Any]:
-    outs, given = jax.tree.flatten(out)
-    if len(outs) != len(results) or (given != tree and isinstance(out, Mapping)):
-        raise ValueError(f"out is {given}, but fn returns {tree}.\nGive one array for each leaf.")
-    for i, (name, result) in enumerate(zip(leaf_names("out", out), results, strict=True)):
-        check_destination(name, outs[i], result, [*sources, *outs[:i]])
-    return outs
+    out: object, tree: PyTreeDef, results: Sequence[Finished], fills: Sequence[ArrayLike | None]
+) -> list[Destination]:
+    given = jax.tree.leaves_with_path(out)
+    leaves = in_order_of(tree, [(path, (path, store)) for path, store in given])
+    if leaves is None:
+        raise ValueError(
+            f"out is {jax.tree.structure(out)}, but fn returns {tree}.\n"
+            "Give one array for each leaf, with the same keys."
+        )
+    return [
+        Destination(f"out{jax.tree_util.keystr(path)}", store, result, fill)
+        for (path, store), result, fill in zip(leaves, results, fills, strict=False)
+    ]
+
+
+def _require_separate(
+    outs: Sequence[Destination], sources: Sequence[Source], arguments: Sequence[object]
+) -> None:
+    used = [(source.name, source.footprint) for source in sources]
+    # JAX may use a NumPy argument's memory as it is, without a copy.
+    used += [("an argument", Footprint(a)) for a in arguments if isinstance(a, np.ndarray)]
+    for out in outs:
+        for name, footprint in used:
+            if out.footprint.overlaps(footprint):
+                raise ValueError(
+                    f"{out.name} shares its memory or its file with {name}, so tiles would "
+                    "overwrite values that are still needed.\nWrite to a separate array."
+                )
+        used.append((out.name, out.footprint))

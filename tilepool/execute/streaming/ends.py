@@ -1,13 +1,12 @@
 """The two ends of a stream: tiles out of a source, and finished blocks into a destination."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from tilepool.execute.streaming.blocks import Blocks, Panel, region_shape
-from tilepool.execute.streaming.finish import Finished
-from tilepool.execute.streaming.stores import chunk_shape, converted
+from tilepool.execute.streaming.destination import Destination
+from tilepool.execute.streaming.source import Source
 from tilepool.geometry.shapes import resized
 from tilepool.loop.frames import Frame, region, tile_shape
 from tilepool.loop.passes import Canvas
@@ -16,20 +15,18 @@ from tilepool.loop.passes import Canvas
 class Reader:
     """Reads tiles, and decodes each chunk of the source once for all the tiles over it."""
 
-    def __init__(self, source: Any, dtype: Any, frames: Sequence[Frame]) -> None:
-        self.source, self.dtype = source, dtype
-        chunks = chunk_shape(source, writing=False)
-        self.chunked = bool(chunks)
-        self.blocks = Blocks(source.shape, frames, dict(enumerate(chunks or ())))
+    def __init__(self, source: Source, frames: Sequence[Frame]) -> None:
+        self.source, self.chunked = source, bool(source.chunks)
+        self.blocks = Blocks(source.shape, frames, dict(enumerate(source.chunks or ())))
 
     def tile(self, part: int, index: Sequence[int]) -> np.ndarray:
         blocks, frame = self.blocks, self.blocks.frames[part]
         if not self.chunked:
-            return np.array(self.source[region(frame, index, len(blocks.shape))], self.dtype)
-        tile = np.empty(tile_shape(blocks.shape, frame), self.dtype)
+            return self.source.read(region(frame, index, len(blocks.shape)))
+        tile = np.empty(tile_shape(blocks.shape, frame), self.source.dtype)
         for key, in_block, in_tile, last in blocks.visit(part, index):
             if key not in blocks.held:
-                blocks.held[key] = np.asarray(self.source[blocks.region(key)])
+                blocks.held[key] = self.source.read(blocks.region(key))
             tile[in_tile] = (blocks.held.pop(key) if last else blocks.held[key])[in_block]
         return tile
 
@@ -37,12 +34,10 @@ class Reader:
 class Writer:
     """Sums tiles into blocks, and writes each block once, when its last tile has come."""
 
-    def __init__(
-        self, out: Any, result: Finished, fill_value: Any, canvas: Canvas, frames: Sequence[Frame]
-    ) -> None:
-        self.out, self.result, self.fill_value, self.canvas = out, result, fill_value, canvas
-        chunks = chunk_shape(out, writing=True)
-        tiled = {old: chunks[new] for old, new in result.dims.items()} if chunks else {}
+    def __init__(self, out: Destination, canvas: Canvas, frames: Sequence[Frame]) -> None:
+        self.out, self.result, self.canvas = out, out.result, canvas
+        chunks = out.chunks
+        tiled = {old: chunks[new] for old, new in self.result.dims.items()} if chunks else {}
         self.blocks = Blocks(canvas.shape, frames, tiled)
         self._own: list[range | None] = []
 
@@ -74,31 +69,27 @@ class Writer:
         )
         return np.zeros(resized(piece.shape, dims, [block[dim] for dim in dims]), piece.dtype)
 
-    def _write(self, key: Sequence[int], total: Any = None, weights: Any = None) -> None:
+    def _write(
+        self, key: Sequence[int], total: np.ndarray | None = None, weights: np.ndarray | None = None
+    ) -> None:
         source, result = self.blocks.region(key), self.result
         places = {new: source[old] for old, new in result.dims.items()}
         target = tuple(places.get(dim, slice(None)) for dim in range(len(result.shape)))
         if total is None:
-            block = np.full(region_shape(target, result.shape), self.fill_value)
+            block = np.full(region_shape(target, result.shape), self.out.fill)
         else:
             block = self._finished(total, weights)
-        self.out[target] = block
+        self.out.write(target, block)
 
     def _finished(self, total: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
         if weights is not None and weights.dtype != bool:
             total /= np.where(weights > 0, weights, 1)
-        block = finished_for(self.out, self.result, self.canvas.settled(total))
-        if weights is None or weights.all():
-            return block
-        olds, news, front = (
-            list(self.result.dims),
-            list(self.result.dims.values()),
-            range(len(self.result.dims)),
-        )
-        lengths = [weights.shape[dim] for dim in olds] + [1] * (block.ndim - len(olds))
-        covered = np.moveaxis(weights > 0, olds, front).reshape(lengths)
-        return np.where(np.moveaxis(covered, front, news), block, self.fill_value)
+        covered = None if weights is None or weights.all() else self._covered(weights)
+        return self.out.finished(self.canvas.settled(total), covered)
 
-
-def finished_for(out: Any, result: Finished, block: np.ndarray) -> np.ndarray:
-    return converted(result.finish(block) if result.finish else block, out.dtype, "The result")
+    def _covered(self, weights: np.ndarray) -> np.ndarray:
+        """Where any tile ran, with the tiled axes where `finish` puts them."""
+        olds, news = list(self.result.dims), list(self.result.dims.values())
+        front = range(len(olds))
+        lengths = [weights.shape[dim] for dim in olds] + [1] * (len(self.result.shape) - len(olds))
+        return np.moveaxis(np.moveaxis(weights > 0, olds, front).reshape(lengths), front, news)

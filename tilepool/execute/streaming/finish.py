@@ -1,35 +1,43 @@
 """What `finish` makes of an output: learned from two tiny blocks, before any real one exists."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
+from numpy.typing import ArrayLike
 
 from tilepool.execute.job import Job
+from tilepool.execute.streaming.matching import in_order_of
 from tilepool.geometry.shapes import resized
+
+Finish: TypeAlias = Callable[[np.ndarray], ArrayLike]
 
 
 class Finished(NamedTuple):
     """An output as it is stored. `dims` gives the new place of each of its tiled axes."""
 
-    shape: tuple[Any, ...]
-    dtype: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype
     dims: dict[int, int]
-    finish: Callable[[Any], Any] | None
+    finish: Finish | None
 
 
-def finished_outputs(finish: Any, job: Job, has_aux: bool) -> tuple[Any, list[Finished]]:
-    """The tree of the output, without its aux, and its leaves after `finish`."""
+def finished_outputs(
+    finish: Any, job: Job, has_aux: bool, spatial: Sequence[bool] | None = None
+) -> tuple[PyTreeDef, list[Finished]]:
+    """The tree of the output, without its aux, and its leaves after `finish`.
+
+    A lone `finish` is for the leaves that are `spatial`, or for all of them if none is.
+    """
     tree = job.tree.children()[0] if has_aux else job.tree
-    functions = jax.tree.leaves(finish, lambda leaf: leaf is None or callable(leaf))
     if finish is None or callable(finish):
-        functions = [finish if canvas.image else None for canvas in job.results[: tree.num_leaves]]
-    if len(functions) != tree.num_leaves or not all(f is None or callable(f) for f in functions):
-        raise TypeError(
-            f"finish={finish!r} does not match the output, {tree}.\n"
-            "Give one function for all leaves, or a function or None for each."
-        )
+        spatial = spatial or [canvas.image and bool(canvas.shape) for canvas in job.results]
+        spatial = spatial[: tree.num_leaves]
+        functions = [finish if has_axes or not any(spatial) else None for has_axes in spatial]
+    else:
+        functions = _one_for_each(finish, tree)
     leaves = []
     for function, canvas, out_dims in zip(functions, job.results, job.out_dims, strict=False):
         dims = [dim for dim in out_dims if dim is not None]
@@ -38,7 +46,18 @@ def finished_outputs(finish: Any, job: Job, has_aux: bool) -> tuple[Any, list[Fi
     return tree, leaves
 
 
-def _after(finish: Callable[[Any], Any], output: Finished, dims: Sequence[int]) -> Finished:
+def _one_for_each(finish: object, tree: PyTreeDef) -> list[Finish | None]:
+    given = jax.tree.leaves_with_path(finish, lambda leaf: leaf is None or callable(leaf))
+    functions = in_order_of(tree, given)
+    if functions is None or not all(f is None or callable(f) for f in functions):
+        raise TypeError(
+            f"finish={finish!r} does not match the output, {tree}.\n"
+            "Give one function, or a function or None for each leaf, with the same keys."
+        )
+    return functions
+
+
+def _after(finish: Finish, output: Finished, dims: Sequence[int]) -> Finished:
     lengths = range(2, 2 + len(dims))
     with np.errstate(all="ignore"):
         small, large = (

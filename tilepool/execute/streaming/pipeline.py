@@ -16,6 +16,7 @@ import numpy as np
 from tilepool.execute.streaming.blocks import Panel
 from tilepool.execute.streaming.ends import Reader, Writer
 from tilepool.execute.streaming.panels import panels
+from tilepool.execute.streaming.source import Source
 from tilepool.loop.frames import is_shared, region
 from tilepool.loop.passes import Canvas, Part, Pass
 
@@ -61,13 +62,19 @@ def _compiled(body: Callable[..., Any], *example: Any) -> Callable[..., Any]:
     return lambda *arguments: jax.device_get(executable(weights, *arguments))
 
 
+def _pool(name: str, threads: int) -> ThreadPoolExecutor:
+    """Threads with the caller's x64 setting, or JAX in `finish` would drop to 32 bits."""
+    x64 = jax.enable_x64.value
+    return ThreadPoolExecutor(threads, f"tilepool-{name}", lambda: jax.enable_x64(x64).__enter__())
+
+
 class Pipeline:
     """`destinations[i](frames)` makes the writer of canvas i. The others are summed in memory."""
 
     def __init__(
         self,
         one: Pass,
-        sources: Sequence[tuple[Any, Any]],
+        sources: Sequence[tuple[Source, jax.core.ShapedArray]],
         destinations: dict[int, Callable[..., Writer]],
         step: int | None,
         skip: Callable[[list[np.ndarray]], Any] | None,
@@ -78,8 +85,8 @@ class Pipeline:
         running = with_weights(one) if self.skip else one
         self.routes, self.bodies = running.steps([leaf for _, leaf in sources], step)
         self.readers = [
-            Reader(source, leaf.dtype, [route.reads[i] for route in self.routes])
-            for i, (source, leaf) in enumerate(sources)
+            Reader(source, [route.reads[i] for route in self.routes])
+            for i, (source, _) in enumerate(sources)
         ]
         self.writers = {
             i: make(one.canvases[i], [route.writes[i] for route in self.routes])
@@ -140,7 +147,7 @@ class Pipeline:
 
     def run(self, advance: Callable[[int], Any]) -> list[Any]:
         """Run every tile, and return the canvases that are kept in memory."""
-        pools = {name: ThreadPoolExecutor(n, f"tilepool-{name}") for name, n in _THREADS.items()}
+        pools = {name: _pool(name, threads) for name, threads in _THREADS.items()}
         grids, writers = [route.grid for route in self.routes], list(self.writers.values())
         try:
             for part, own, running in panels(grids, self.readers, writers):

@@ -1,98 +1,85 @@
-"""What streaming needs to know of Zarr arrays, HDF5 datasets and NumPy arrays, without imports."""
+"""What a store is, and which other arrays it wraps. No library of stores is imported."""
 
-import os
-from collections.abc import Sequence
-from typing import Any
+import functools
+import gc
+import types
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from tilepool.execute.streaming.finish import Finished
+# An object of a library that is not imported here, such as a Zarr array or a node of a dask graph.
+Foreign: TypeAlias = Any
+_GRAPH_CONTAINERS = (dict, list, tuple, functools.partial, types.CellType, types.MethodType)
 
 
-def chunk_shape(store: Any, writing: bool) -> Sequence[int] | None:
+class Store(Protocol):
+    """An array with NumPy slicing, wherever its values are."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, region: tuple[slice, ...], /) -> Foreign: ...
+
+    def __setitem__(self, region: tuple[slice, ...], values: np.ndarray, /) -> None: ...
+
+
+def chunk_shape(store: Store, writing: bool) -> Sequence[int] | None:
     """The unit in which the store is read or written, if it has one."""
     chunks = (writing and getattr(store, "shards", None)) or getattr(store, "chunks", None)
     return chunks and [int(np.max(lengths)) for lengths in chunks]
 
 
-def _is_read_only(store: Any) -> bool:
-    if isinstance(store, np.ndarray):
-        return not store.flags.writeable or getattr(store, "mode", None) == "c"
-    if isinstance(store, jax.Array) or not hasattr(store, "__setitem__"):
-        return True
-    return (
-        getattr(store, "read_only", False)
-        or getattr(getattr(store, "file", None), "mode", "") == "r"
-    )
+def is_from(value: object, *libraries: str) -> bool:
+    """Whether the class of `value`, or one of its bases, is defined in one of `libraries`."""
+    return any(cls.__module__.partition(".")[0] in libraries for cls in type(value).__mro__)
 
 
-def _home(store: Any) -> tuple[str | None, Any]:
-    """The file or folder that holds a store, and its place in there if others can share it."""
-    if isinstance(store, np.ndarray):
-        while store is not None and not isinstance(store, np.memmap):
-            store = getattr(store, "base", None)
-        return getattr(store, "filename", None), None
-    if hasattr(store, "store_path"):  # Zarr
-        inner = store.store
-        if hasattr(inner, "root"):
-            return os.path.join(inner.root, store.path), None
-        if pages := getattr(inner, "_data", None):  # tifffile has no public way back to the file.
-            return pages[0].parent.filehandle.path, None
-        return getattr(inner, "path", None), str(store.store_path)
-    return getattr(getattr(store, "file", None), "filename", None), getattr(store, "id", None)
+def _is_store(value: object) -> bool:
+    sliced = hasattr(type(value), "__getitem__") or hasattr(type(value), "__setitem__")
+    return sliced and isinstance(getattr(value, "shape", None), tuple)
 
 
-def _overlap(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
-    if (
-        isinstance(first, np.ndarray)
-        and isinstance(second, np.ndarray)
-        and np.shares_memory(first, second)
-    ):
-        return True
-    (path, place), (other_path, other_place) = _home(first), _home(second)
-    if place is not None and other_place is not None:
-        return bool(place == other_place)
-    paths = [p for p in (path, other_path) if p is not None and os.path.exists(p)]
-    return len(paths) == 2 and os.path.samefile(*paths)
+def wrapped(store: Foreign) -> list[Store]:
+    """The stores directly behind a wrapper. Those that keep their own values wrap none."""
+    if isinstance(store, np.ndarray) or is_from(store, "zarr", "netCDF4"):
+        return []
+    if isinstance(store, jax.Array):  # On a CPU, it may be a view of a NumPy array.
+        return [np.asarray(s.data) for s in store.addressable_shards if s.device.platform == "cpu"]
+    if is_from(store, "dask"):
+        return _in_graph(store.__dask_graph__())
+    if is_from(store, "xarray") and hasattr(type(store), "variable"):
+        return [store.variable]  # Not its coordinates, which source and result often share.
+    if is_from(store, "xarray") and hasattr(type(store), "get_array"):
+        return [store.get_array()]
+    return [value for value in _attributes(store) if _is_store(value)]
 
 
-def _kind(dtype: Any) -> int:
-    return sum(jnp.issubdtype(dtype, kind) for kind in (jnp.inexact, jnp.complexfloating))
+def _attributes(wrapper: object) -> list[Foreign]:
+    """The values of its attributes and slots, with lists and tuples opened."""
+    state = object.__getstate__(wrapper)
+    tables: Iterable[Foreign] = state if isinstance(state, tuple) else [state]
+    values = [value for table in tables if table for value in table.values()]
+    return [item for v in values for item in (v if isinstance(v, list | tuple) else [v])]
 
 
-def check_destination(name: str, out: Any, result: Finished, others: Sequence[Any]) -> None:
-    """Refuse an `out` that cannot take the result, or that is also one of the `others`."""
-    if tuple(getattr(out, "shape", (None,))) != result.shape:
-        raise ValueError(
-            f"{name} has shape {getattr(out, 'shape', None)}, but the result has {result.shape}.\n"
-            "Allocate it with the output_shape and output_dtype of plan_tiles(...)."
-        )
-    if _is_read_only(out):
-        raise ValueError(f'{name} is read-only.\nOpen it with mode "r+", or pass a NumPy array.')
-    if _kind(out.dtype) < _kind(result.dtype):
-        raise ValueError(
-            f"{name} has dtype {out.dtype}, which would truncate the {result.dtype} result.\n"
-            f"Allocate {result.dtype}, or convert on purpose with finish=."
-        )
-    if any(_overlap(out, other) for other in others):
-        raise ValueError(
-            f"{name} shares its memory or its file with the source or another output, so tiles "
-            "would overwrite what others have yet to read.\nWrite to a separate array."
-        )
-
-
-def converted(values: Any, dtype: Any, name: str) -> np.ndarray:
-    """`values` in a store's dtype, unless integers would wrap or lose their meaning."""
-    values = np.asarray(values)
-    with np.errstate(invalid="ignore"):
-        result = values.astype(dtype, copy=False)
-    if result is not values and not _kind(dtype) and (wrong := values[result != values]).size:
-        raise ValueError(
-            f"{name} holds {wrong[0]}, which does not fit in out's dtype, {dtype}.\n"
-            "Use a wider dtype."
-        )
-    return result
+def _in_graph(graph: object) -> list[Store]:
+    """The stores that a dask graph mentions, found without making a task for each chunk."""
+    stores: list[Foreign] = []
+    pending, seen = [graph], set()
+    while pending:
+        node = pending.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if _is_store(node):
+            stores.append(node)
+        elif isinstance(node, types.FunctionType):
+            pending += [node.__closure__, node.__defaults__]
+        elif isinstance(node, _GRAPH_CONTAINERS) or is_from(node, "dask"):
+            pending += gc.get_referents(node)
+    return stores
