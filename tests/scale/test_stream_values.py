@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
+import tilepool as tp
 from tests.scale.streams import Sink, Source, stream
 
 
@@ -20,7 +21,9 @@ def test_a_rescaling_source_gives_its_rescaled_values(tmp_path):
     image = nibabel.Nifti1Image(np.full((4, 4, 2), 24, np.uint16), np.eye(4))
     image.header.set_slope_inter(1, -1024)
     nibabel.save(image, tmp_path / "ct.nii")
-    out = copy(nibabel.load(tmp_path / "ct.nii").dataobj, np.empty((4, 4, 2), "f4"))
+    source = nibabel.load(tmp_path / "ct.nii").dataobj
+    plan = tp.plan_tiles(lambda x: x, source, (2, 2))
+    out = copy(source, np.empty(plan.output_shape, plan.output_dtype))
     assert (out == -1000).all()
 
 

@@ -157,6 +157,8 @@ def test_finish_goes_to_outputs_with_tiled_axes_whatever_the_tile(tile_shape):
     image, rows, channels, top = fn(x)
     out = stream(fn, x, tuple(map(np.empty_like, fn(x))), tile_shape, finish=np.negative)
     assert_close(out, (-image, -rows, channels, top), 0)
+    plan = tp.plan_tiles(fn, x, tile_shape, finish=np.signbit)
+    assert plan.output_dtype == (bool, bool, np.float32, np.float32)
 
 
 @pytest.mark.parametrize("tile", [2, 4])
@@ -174,6 +176,20 @@ def test_a_statistic_never_gets_the_fill_value(tile):
     finish = None, None, lambda top: top.astype("u1")
     stream(fn, x, out, (tile,), skip=np.any, fill_value=-1, finish=finish)
     assert [leaf.tolist() for leaf in out] == [[[-1, -1]] * 4, [4, 8], 2]
+
+
+@pytest.mark.parametrize("stitch", [tp.Blend(), tp.Concat(), tp.Exact(0, 1)])
+def test_an_axis_may_be_longer_than_int32_counts(stitch):
+    class FirstBlock:
+        shape, dtype = (2**31 + 2**21,), np.dtype("u1")
+
+        def __setitem__(self, region, values):
+            raise InterruptedError(values.min(), values.max())
+
+    source = np.broadcast_to(np.uint8(6), FirstBlock.shape)
+    with pytest.raises(InterruptedError) as stop:
+        stream(lambda x: x + 1, source, FirstBlock(), (2**20,), stitch)
+    assert stop.value.args == (7, 7)
 
 
 def test_a_position_beyond_int32_is_refused_before_any_write():

@@ -26,7 +26,9 @@ def independent_tiles(
     def on_tile(index: Array, *tiles: Array) -> list[Array]:
         place = [i + rows.start for i, rows in zip(index, block, strict=True)]
         number = jnp.ravel_multi_index(place, grid, mode="clip").astype(jnp.int32)
-        origin = jnp.stack([look_up(*pair) for pair in zip(starts, place, strict=True)])
+        origin = jnp.zeros(len(grid), jnp.int32)
+        if subnet.options.pass_origin:  # Only then must positions fit in int32.
+            origin = jnp.stack([look_up(*pair) for pair in zip(starts, place, strict=True)])
         results = trace(number, origin, *tiles)
         stacked = [jnp.expand_dims(aux, range(len(grid))) for aux in results[len(writes) :]]
         return results[: len(writes)] + stacked

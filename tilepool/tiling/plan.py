@@ -6,14 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from tilepool.execute.job import Job, Starts
 from tilepool.execute.streaming.finish import finished_outputs
+from tilepool.execute.streaming.source import Source
 from tilepool.geometry.arguments import Ints
 from tilepool.tiling import mesh
 from tilepool.tiling.drawing import draw
 from tilepool.tiling.exact.stitch import Exact
 from tilepool.tiling.reading import abstractly, as_shapes
+from tilepool.tiling.spatial import spatial_results
 from tilepool.tiling.stitches import Stitch
 from tilepool.tiling.subnet import Options
 from tilepool.tiling.tiler import Tiler
@@ -68,6 +71,13 @@ def _computed(job: Job, starts: Starts, lengths: Sequence[int]) -> int:
     )
 
 
+def _as_sliced(leaf: Any) -> Any:
+    """A store with the dtype of its slices, which differs from its own if it rescales them."""
+    is_store = hasattr(leaf, "shape") and hasattr(leaf, "__getitem__")
+    in_memory = isinstance(leaf, np.ndarray | np.generic | jax.Array)
+    return Source("x", leaf) if is_store and not in_memory else leaf
+
+
 def plan_tiles(
     fn: Callable[..., Any],
     x: Any,
@@ -105,12 +115,16 @@ def plan_tiles(
     tiler = Tiler(fn, stitch, options, tiles_per_step).checked()
     shards = 1 if mesh_axis is None else mesh.devices_along(mesh_axis)
 
-    def lay(x: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Job, tuple[int, ...]]:
+    def lay(
+        x: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Job, tuple[int, ...], list[bool]]:
         subnet = tiler.subnet(x, args, kwargs)
-        return stitch.lay(subnet, shards), subnet.lengths
+        job = stitch.lay(subnet, shards)
+        return job, subnet.lengths, spatial_results(job, subnet, has_aux)
 
-    job, lengths = abstractly(lay, as_shapes(x), args, kwargs or {})
-    tree, outputs = finished_outputs(finish, job, has_aux)
+    shapes = as_shapes(jax.tree.map(_as_sliced, x))
+    job, lengths, spatial = abstractly(lay, shapes, args, kwargs or {})
+    tree, outputs = finished_outputs(finish, job, has_aux, spatial)
     starts = job.grids[-1] if job.grids else ((0,),) * len(lengths)
     return TilePlan(
         output_shape=tree.unflatten(output.shape for output in outputs),

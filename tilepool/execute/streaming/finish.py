@@ -25,7 +25,7 @@ class Finished(NamedTuple):
 
 
 def finished_outputs(
-    finish: Any, job: Job, has_aux: bool, spatial: Sequence[bool] | None = None
+    finish: Any, job: Job, has_aux: bool, spatial: Sequence[bool]
 ) -> tuple[PyTreeDef, list[Finished]]:
     """The tree of the output, without its aux, and its leaves after `finish`.
 
@@ -33,7 +33,6 @@ def finished_outputs(
     """
     tree = job.tree.children()[0] if has_aux else job.tree
     if finish is None or callable(finish):
-        spatial = spatial or [canvas.image and bool(canvas.shape) for canvas in job.results]
         spatial = spatial[: tree.num_leaves]
         functions = [finish if has_axes or not any(spatial) else None for has_axes in spatial]
     else:
