@@ -114,6 +114,89 @@ def test_keys_are_folded_with_the_tiles_number_whatever_the_step(stitch):
         assert_close(tiled(jnp.ones((4, 6, 1)), typed, key=raw, rngs={"a": raw}), expected)
 
 
+def draw(key):
+    return jax.random.uniform(key, (2,))
+
+
+def in_a_scan(key):
+    # The key reaches the draw only through the carry, on the second turn.
+    def turn(carry, _):
+        return (carry[1], carry[1]), draw(carry[0])
+
+    return jax.lax.scan(turn, (jax.random.PRNGKey(9), key), length=2)[1][1]
+
+
+def in_a_while_loop(key):
+    def turn(carry):
+        return carry[0] + 1, draw(key)
+
+    return jax.lax.while_loop(lambda carry: carry[0] < 1, turn, (0, jnp.zeros(2)))[1]
+
+
+DRAWS = {
+    "plain": draw,
+    "after a split": lambda key: jax.jit(draw)(jax.random.split(key)[1]),
+    "in a branch": lambda key: jax.lax.cond(True, draw, lambda _: jnp.zeros(2), key),
+    "in a scan": in_a_scan,
+    "in a while loop": in_a_while_loop,
+    "in another tiling": lambda key: tp.tile_subnet(lambda _, k: draw(k), (2,), tp.Concat())(
+        jnp.zeros(2), key
+    ),
+}
+
+
+def test_raw_keys_are_folded_wherever_they_lie_and_however_they_reach_a_draw():
+    def net(_, keys):
+        return {name: DRAWS[name](key[0]) for name, key in keys.items()}
+
+    def keys(key):
+        return {name: np.asarray(key)[None] for name in DRAWS}
+
+    key = jax.random.PRNGKey(0)
+    actual = jax.jit(lambda x: tp.tile_subnet(net, (2,), tp.Concat())(x, keys(key)))(jnp.zeros(4))
+    untiled = jax.jit(net)
+    tiles = [untiled(None, keys(jax.random.fold_in(key, i))) for i in range(2)]
+    assert_close(actual, jax.tree.map(lambda *draws: np.concatenate(draws), *tiles))
+
+
+def test_uint32_data_is_not_taken_for_a_key():
+    def net(tile, raw, ids, static, *, key):
+        noisy = draw(jax.random.fold_in(raw, ids[0])) + draw(jax.random.PRNGKey(ids[1]))
+        rewrapped = jax.random.key_data(jax.random.wrap_key_data(key))
+        return noisy, ids, rewrapped, tile + int(static[0])
+
+    data = np.uint32([3, 4])
+    tiled = tp.tile_subnet(net, (2,), tp.Concat())
+    noisy, *others = tiled(np.zeros(4, np.uint32), jax.random.PRNGKey(0), data, data, key=data)
+    assert len(set(noisy.tolist())) == 4
+    assert [y.tolist() for y in others] == [[3, 4, 3, 4], [3, 4, 3, 4], [3] * 4]
+
+
+def test_a_named_raw_key_is_folded_for_a_callback_that_hides_its_draw():
+    def net(tile, *, key):
+        return jax.pure_callback(np.copy, tile, key, vmap_method="sequential")
+
+    key = jax.random.PRNGKey(0)
+    seen = tp.tile_subnet(net, (2,), tp.Concat())(np.zeros(4, np.uint32), key=key)
+    assert seen.reshape(2, 2).tolist() == [jax.random.fold_in(key, i).tolist() for i in range(2)]
+
+
+def test_a_key_packed_with_other_data_is_an_error():
+    tiled = tp.tile_subnet(lambda _, packed: draw(packed[:2]), (2,), tp.Concat())
+    with pytest.raises(TypeError, match=r"from args\[0\], a uint32 array of shape \(3,\)"):
+        tiled(jnp.zeros(4), np.uint32([1, 2, 3]))
+
+
+@pytest.mark.parametrize("raw", [False, True], ids=["typed", "raw"])
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_other_generators_do_not_depend_on_the_step(impl, raw):
+    with jax.default_prng_impl(impl):
+        key = jax.random.PRNGKey(0) if raw else jax.random.key(0)
+        tiled = tp.tile_subnet(lambda _, key: draw(key), (2,), tp.Concat(), tiles_per_step=2)
+        expected = np.concatenate([draw(jax.random.fold_in(key, i)) for i in range(3)])
+        assert_close(tiled(jnp.zeros(6), key), expected, 0)
+
+
 @independent
 def test_aux_is_stacked_on_the_grid_and_origins_are_passed(stitch):
     def net(tile, origin):

@@ -1,5 +1,6 @@
 import itertools
 import math
+from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import tilepool as tp
 from tests.helpers import (
     assert_close,
     assert_tiles_exactly,
+    convolve,
     noise,
     value_and_pullback,
     working_memory,
@@ -98,6 +100,77 @@ def test_the_last_tile_stays_on_the_outputs_grid():
     assert_close(strided(jnp.ones(11)), np.ones(6, np.float32))
 
 
+def partial_max(x):
+    return tp.max_pool(x, (4,) * x.ndim, remainder="partial")
+
+
+def test_no_tile_ends_on_part_of_an_output_pixel_inside_the_image():
+    x = np.float32(np.arange(13) == 7) * 9
+    assert jax.jit(tp.tile_subnet(partial_max, (8,), tp.Blend()))(x).tolist() == [0, 9, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("shape", "tile_shape"), [((21,), (11,)), ((13,), (16,)), ((7,), (7,)), ((13, 18), (8, 9))]
+)
+def test_the_last_tile_is_shorter_and_sees_no_padding(shape, tile_shape):
+    x = -1 - noise(*shape) ** 2
+    tiled = tp.tile_subnet(partial_max, tile_shape, tp.Blend(0.5), tiles_per_step=3)
+    assert_close(value_and_pullback(tiled, x), value_and_pullback(partial_max, x))
+
+
+def test_a_short_tile_keeps_the_start_of_the_window():
+    def net(tile, origin):
+        return partial_max(tile) + origin
+
+    tiled = tp.tile_subnet(net, (12,), tp.Blend(8, np.array([1, 2, 5])), pass_origin=True)
+    expected = np.float32([0, 4 * 1 / 3, 4 * 2 / 7, 4])
+    assert_close(jax.jit(tiled)(jnp.zeros(13)), expected)
+
+
+def test_tiles_keep_the_length_that_was_asked_for_and_the_plan_counts_the_short_ones():
+    def plan(shape, tile_shape):
+        x = jax.ShapeDtypeStruct((1, *shape, 1), np.float32)
+        return tp.plan_tiles(lambda x: convolve(x, stride=16), x, tile_shape, tp.Blend())
+
+    large = plan((500, 513), (224, 230))
+    assert (large.tile_shape, large.output_shape) == ((224, 224), (1, 32, 33, 1))
+    assert large.starts == ((0, 160, 288), (0, 160, 304))
+    assert large.overhead == (2 * 224 + 212) * (2 * 224 + 209) / (500 * 513)
+    padded = plan((100, 513), (224, 224))
+    assert (padded.tile_shape, padded.output_shape) == ((224, 224), (1, 7, 33, 1))
+    assert padded.overhead == 224 * (2 * 224 + 209) / (100 * 513)
+
+
+def test_a_net_that_takes_whole_patches_only_gets_its_last_tile_padded():
+    tiled = tp.tile_subnet(lambda x: x.reshape(-1, 4).sum(1), (8,), tp.Blend())
+    assert_close(jax.jit(tiled)(jnp.ones(13)), np.float32([4, 4, 4, 1]))
+
+
+def test_a_tile_shorter_than_one_output_pixel_is_an_error():
+    with pytest.raises(ValueError, match="must start 4 apart"):
+        tp.tile_subnet(partial_max, (3,), tp.Blend())(noise(13))
+
+
+def with_aux(tile, origin):
+    return (partial_max(tile), partial_max(tile).astype(int)), (tile, origin)
+
+
+def test_short_tiles_give_the_same_in_memory_on_a_mesh_and_in_a_stream():
+    x, settings = -100 * noise(26, 13) ** 2, {"has_aux": True, "pass_origin": True}
+    output, (tiles, origins) = expected = jax.jit(
+        tp.tile_subnet(with_aux, (8, 8), tp.Blend(), **settings)
+    )(x)
+    assert_close(output, with_aux(x, None)[0])
+    assert origins[-1, -1].tolist() == [20, 8]
+    assert_close(tiles[-1, -1], np.pad(x[20:, 8:], [(0, 2), (0, 3)]), 0)
+    with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()[:2]), ("rows",))):
+        tiled = tp.tile_subnet(with_aux, (8, 8), tp.Blend(), mesh_axis="rows", **settings)
+        assert_close(jax.jit(tiled)(x), expected)
+    out = tuple(np.zeros(leaf.shape, leaf.dtype) for leaf in output)
+    streamed = tp.stream(with_aux, x, out, (8, 8), tp.Blend(), progress=False, **settings)
+    assert_close(streamed, expected)
+
+
 @pytest.mark.parametrize("length", [3, 4, 11, 12, 13, 30])
 @pytest.mark.parametrize("tile", [3, 5, 8])
 def test_pooling_nets_blend_to_their_untiled_result_at_any_size(length, tile):
@@ -152,6 +225,71 @@ def test_the_result_has_the_nets_dtype_and_sums_are_wide():
     pixels = jnp.arange(246, 256, dtype=jnp.uint8)
     assert_close(blended(lambda x: x / 2, pixels), pixels / 2)
     assert_close(blended(lambda x: (x, x > 250), pixels), (pixels, pixels > 250), 0)
+
+
+def extremes(dtype):
+    low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    values = [low, low + 1, high, high - 1, high // 3, 0, 1, min(high, 5_000_001), low // 3]
+    return np.array(values * 3, dtype)
+
+
+@pytest.mark.parametrize(
+    "dtypes", [(jnp.int4, "i1", "u1", "i2", "u2", "i4", "u4"), ("i8", "u8")], ids=["32", "64"]
+)
+def test_integers_on_which_tiles_agree_pass_unchanged(dtypes):
+    x = [extremes(jnp.dtype(dtype)) for dtype in dtypes]
+    with jax.enable_x64("i8" in dtypes):
+        y = jax.jit(tp.tile_subnet(lambda x: x, (12,), tp.Blend(0.75)))(x)
+    assert [(v.dtype, v.tolist()) for v in y] == [(v.dtype, v.tolist()) for v in x]
+
+
+def test_integers_on_which_tiles_differ_give_the_nearest_mean_and_booleans_the_majority():
+    offsets, window = [0, -(2**31), 2**24 - 5, 2**31 - 20], [1, 3, 3, 1]
+
+    def net(_, origin):
+        values = jnp.full(4, 3 * origin[0], jnp.int32)
+        return [values + offset for offset in offsets], values % 2 == 0
+
+    def mean(value, position):
+        weights = {s: window[position - s] for s in range(5) if 0 <= position - s < 4}
+        return round(Fraction(sum(w * value(s) for s, w in weights.items()), sum(weights.values())))
+
+    tiled = tp.tile_subnet(net, (4,), tp.Blend(3, window), pass_origin=True)
+    numbers, flags = jax.jit(tiled)(jnp.zeros(8))
+    for offset, actual in zip(offsets, numbers, strict=True):
+        assert actual.tolist() == [mean(lambda s, o=offset: 3 * s + o, p) for p in range(8)]
+    assert flags.tolist() == [bool(mean(lambda s: s % 2 == 0, p)) for p in range(8)]
+
+
+def test_large_integers_survive_beside_a_skipped_tile():
+    x, out = np.int32([0] * 6 + [2**31 - 9] * 4), np.zeros(10, np.int32)
+    options = {"skip": lambda tile: not tile.any(), "fill_value": -1, "progress": False}
+    tp.stream(lambda tile: tile + 2, x, out, (4,), tp.Blend(2), **options)
+    assert out.tolist() == [-1] * 4 + [2] * 2 + [2**31 - 7] * 4
+
+
+@pytest.mark.parametrize(
+    "window",
+    [[1e-50, 2e-50, 3e-50, 1e-50], [1e308, 1.5e308, 1e308, 1e308], [1e-300, 1e300, 3e-300, 1e-60]],
+    ids=["tiny", "huge", "both"],
+)
+def test_windows_beyond_the_range_of_float32(window):
+    def net(tile, origin):
+        return tile + origin
+
+    weights = [Fraction(weight) for weight in window]
+    rows = [{s: weights[p - s] for s in range(0, 13, 2) if 0 <= p - s < 4} for p in range(16)]
+    expected = [1 + sum(s * w for s, w in row.items()) / sum(row.values()) for row in rows]
+    tiled = tp.tile_subnet(net, (4,), tp.Blend(2, window), pass_origin=True)
+    assert_close(jax.jit(tiled)(jnp.ones(16)), np.float32(expected))
+
+
+def test_a_weight_of_zero_hides_a_nan():
+    def net(tile, origin):
+        return tile.at[1].set(jnp.where(origin[0] > 0, jnp.nan, tile[1]))
+
+    tiled = tp.tile_subnet(net, (4,), tp.Blend(3, [1, 0, 1, 1]), pass_origin=True)
+    assert_close(jax.jit(tiled)(jnp.ones(7)), jnp.ones(7))
 
 
 @pytest.mark.parametrize("stitch", [tp.Blend(), tp.Concat()])

@@ -23,7 +23,7 @@ class Job:
     results: Sequence[Canvas]
     out_dims: Sequence[tuple[int | None, ...]]  # Where each grid axis lies in each result.
     run: Callable[[Execute], list[Any]]
-    cropped: bool = False  # Whether tiles end at the image's edge.
+    cropped: tuple[int, ...] = ()  # The grid axes along which tiles end at the image's edge.
 
     def run_on(
         self, inputs: Sequence[Array], run_pass: Callable[[Pass, Sequence[Array]], list[Array]]

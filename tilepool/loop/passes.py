@@ -32,13 +32,15 @@ class Canvas(NamedTuple):
     shape: tuple[Any, ...]
     dtype: Any  # None for whatever the tiles give.
     image: bool
+    # For sums that are not the result itself. It must treat each position alone.
+    decode: Callable[[Any], Any] | None = None
 
     def settled(self, total: Any) -> Any:
-        """The canvas's sums, a JAX or a NumPy array, in its own dtype."""
-        if self.dtype is None or total.dtype == self.dtype:
-            return total
-        return (total if jnp.issubdtype(self.dtype, jnp.inexact) else total.round()).astype(
-            self.dtype
+        """The result that the canvas's sums, a JAX or a NumPy array, stand for."""
+        if self.decode:
+            return self.decode(total)
+        return (
+            total if self.dtype is None or total.dtype == self.dtype else total.astype(self.dtype)
         )
 
 
@@ -53,6 +55,7 @@ class Part:
     reads: Sequence[Frame]
     writes: Sequence[Write]
     fn: Callable[..., Sequence[Array]]
+    batchable: bool = True  # Whether `vmap` leaves each tile's results as they are.
 
 
 class Pass(NamedTuple):
@@ -77,7 +80,7 @@ class Pass(NamedTuple):
         writes = zip(part.writes, self.canvases, strict=True)
         return Route(
             part.grid,
-            min(step or _default_step(part, count), count),
+            min(step or _default_step(part, count), count) if part.batchable else 1,
             tuple(frames.inside(*pair) for pair in zip(part.reads, shapes, strict=True)),
             tuple(frames.inside(write.frame, canvas.shape) for write, canvas in writes),
         )
@@ -97,9 +100,10 @@ def _default_step(part: Part, count: int) -> int:
 
 
 def _weighted(result: Array, weights: Array) -> Array:
+    # A product would let a NaN through where the weight is zero.
+    result = jnp.where(weights.astype(bool), result, jnp.zeros((), result.dtype))
     if weights.dtype == bool:
-        # A product would let a NaN through.
-        return jnp.where(weights, result, jnp.zeros((), result.dtype))
+        return result
     dtype = result.dtype if result.dtype.kind == "c" else weights.dtype
     return result.astype(dtype) * weights.astype(dtype)
 

@@ -1,18 +1,23 @@
 """Independent tiles, laid side by side."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from tilepool.execute.job import Job
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.link import ceil_div
-from tilepool.geometry.shapes import resized
+from tilepool.geometry.shapes import Shape, resized
 from tilepool.loop.frames import Span
 from tilepool.loop.passes import Write
-from tilepool.tiling.independent import independent_tiles, single_pass
+from tilepool.tiling.independent import (
+    Run,
+    blocks,
+    independent_tiles,
+    outputs_line_up,
+    runs,
+    single_pass,
+)
 from tilepool.tiling.subnet import Subnet, Trace
 
 
@@ -48,55 +53,54 @@ class Concat:
         crop = self.edge == "crop" or all(n <= k for n, k in zip(lengths, sizes, strict=True))
         axes = [_runs(*column, crop) for column in zip(lengths, sizes, strides, strict=True)]
         starts = tuple(
-            tuple(range(0, runs[-1][0].stop * stride, stride))
-            for runs, stride in zip(axes, strides, strict=True)
+            tuple(range(0, own[-1].rows.stop * stride, stride))
+            for own, stride in zip(axes, strides, strict=True)
         )
-        tile_shape = [runs[0][1] for runs in axes]
+        tile_shape = tuple(own[0].length for own in axes)
         trace = subnet.trace(tile_shape, per_tile=True)
         out_dims = subnet.out_dims(trace)
         parts = []
-        shapes: list[tuple[Any, ...]] = []
-        for runs in itertools.product(*axes):
-            block, block_shape = zip(*runs, strict=True)
-            own = subnet.trace(block_shape, per_tile=True)
-            _require_a_fit(trace, own, out_dims, tile_shape, block_shape)
+        shapes: list[Shape] = []
+        for block in blocks(axes):
+            own = subnet.trace(block.lengths, per_tile=True)
+            _require_a_fit(trace, own, out_dims, tile_shape, block.lengths)
             writes, shapes = [], []
             for full, leaf, dims in zip(trace.types, own.types, out_dims, strict=False):
                 frame = tuple(
                     Span(dim, leaf.shape[dim], tuple(i * full.shape[dim] for i in rows))
-                    for dim, rows in zip(dims, block, strict=True)
+                    for dim, rows in zip(dims, block.rows, strict=True)
                 )
                 writes.append(Write(frame))
                 # The last block ends where the output does.
                 shapes.append(resized(leaf.shape, dims, [s.starts[-1] + s.size for s in frame]))
-            parts.append(independent_tiles(subnet, block_shape, starts, writes, block))
-        return single_pass(trace, parts, shapes, out_dims, tile_shape, starts, cropped=crop)
+            parts.append(
+                independent_tiles(subnet, block.lengths, starts, writes, block.rows, trace)
+            )
+        cropped = tuple(range(len(axes))) if crop else ()
+        return single_pass(trace, parts, shapes, out_dims, tile_shape, starts, cropped=cropped)
 
 
-def _runs(n: int, k: int, stride: int, crop: bool) -> list[tuple[range, int]]:
-    """The tiles along one axis, as runs of equal length."""
+def _runs(n: int, k: int, stride: int, crop: bool) -> list[Run]:
     count = max(1, ceil_div(n - k, stride) + 1)
-    last = n - (count - 1) * stride if crop else k
-    if last >= k:
-        return [(range(count), k)]
-    runs = [(range(count - 1), k), (range(count - 1, count), last)]
-    return [(rows, length) for rows, length in runs if rows and length > 0]
+    return runs(count, k, min(k, n - (count - 1) * stride) if crop else k)
 
 
 def _require_a_fit(
-    full: Trace, edge: Trace, out_dims: Sequence[Sequence[int]], *tile_shapes: Sequence[int]
+    full: Trace,
+    edge: Trace,
+    out_dims: Sequence[Sequence[int]],
+    full_shape: Shape,
+    edge_shape: Shape,
 ) -> None:
     """An edge tile's results may differ from the others' only along the axes that are cropped."""
-    cropped = [a for a, (k, own) in enumerate(zip(*tile_shapes, strict=True)) if k != own]
-
-    def outline(trace: Trace) -> Any:
-        free = [[dims[a] for a in cropped] for dims in out_dims] + [[]] * len(trace.types)
-        pairs = zip(trace.types, free, strict=False)
-        return trace.tree, [(t.dtype, resized(t.shape, dims, [0] * len(dims))) for t, dims in pairs]
-
-    if outline(full) != outline(edge):
+    cropped = [a for a, k in enumerate(full_shape) if k != edge_shape[a]]
+    full_aux, edge_aux = (
+        [(leaf.shape, leaf.dtype) for leaf in trace.types[len(out_dims) :]]
+        for trace in (full, edge)
+    )
+    if full_aux != edge_aux or not outputs_line_up(full, edge, out_dims, cropped):
         raise ValueError(
-            f"fn gives {[t.str_short() for t in full.types]} for a tile of {tuple(tile_shapes[0])} "
-            f"and {[t.str_short() for t in edge.types]} for one of {tuple(tile_shapes[1])}, which "
+            f"fn gives {[t.str_short() for t in full.types]} for a tile of {full_shape} "
+            f"and {[t.str_short() for t in edge.types]} for one of {edge_shape}, which "
             'cannot be joined.\nUse Concat(edge="pad"), or name the tiled axes with out_axes.'
         )

@@ -1,15 +1,59 @@
 """The single pass in which each tile is its own image."""
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from tilepool.execute.job import Job, Starts
-from tilepool.loop.frames import Frame, Span, look_up
+from tilepool.geometry.shapes import Shape, resized
+from tilepool.loop.frames import Span, look_up
 from tilepool.loop.passes import Canvas, Part, Pass, Write
+from tilepool.tiling.keys import draws_alike_under_vmap
 from tilepool.tiling.subnet import Subnet, Trace
+
+
+class Run(NamedTuple):
+    """Tiles of one length along a grid axis."""
+
+    rows: range
+    length: int
+
+
+class Block(NamedTuple):
+    """Tiles of one shape: a run along each grid axis."""
+
+    rows: tuple[range, ...]
+    lengths: tuple[int, ...]
+
+
+def runs(count: int, length: int, last_length: int) -> list[Run]:
+    """`count` tiles, of which the last may be shorter."""
+    if last_length == length:
+        return [Run(range(count), length)]
+    both = Run(range(count - 1), length), Run(range(count - 1, count), last_length)
+    return [run for run in both if run.rows and run.length > 0]
+
+
+def blocks(runs_per_axis: Sequence[Sequence[Run]]) -> Iterator[Block]:
+    for chosen in itertools.product(*runs_per_axis):
+        yield Block(tuple(run.rows for run in chosen), tuple(run.length for run in chosen))
+
+
+def outputs_line_up(
+    full: Trace, short: Trace, out_dims: Sequence[Sequence[int]], shortened: Sequence[int]
+) -> bool:
+    """Whether two tiles' outputs differ only along the grid axes on which one is `shortened`."""
+
+    def outline(trace: Trace) -> list[tuple[object, Shape]]:
+        return [
+            (leaf.dtype, resized(leaf.shape, [dims[a] for a in shortened], [0] * len(shortened)))
+            for leaf, dims in zip(trace.types, out_dims, strict=False)
+        ]
+
+    return full.tree == short.tree and outline(full) == outline(short)
 
 
 def independent_tiles(
@@ -17,47 +61,75 @@ def independent_tiles(
     lengths: Sequence[int],
     starts: Starts,
     writes: Sequence[Write],
-    block: Sequence[range] | None = None,
+    rows: Sequence[range] | None = None,
+    full: Trace | None = None,
 ) -> Part:
-    """The tiles of a `block` of the grid, each its own image. Aux results are stacked."""
+    """The tiles in some `rows` of the grid, each its own image. Aux results are stacked.
+
+    Where these tiles are shorter than the `full` ones, zeros fill their aux up to its shape.
+    """
     trace, grid = subnet.trace(lengths, per_tile=True), tuple(map(len, starts))
-    block = block or [range(count) for count in grid]
+    rows, full = rows or [range(count) for count in grid], full or trace
+    aux_places = range(len(writes), len(trace.types))
+
+    def stackable(place: int, aux: Array, number: Array) -> Array:
+        shape = full.types[place].shape
+        if aux.shape != shape:
+            aux = jnp.pad(aux, [(0, n - own) for n, own in zip(shape, aux.shape, strict=True)])
+        if place in full.common_updates:
+            aux = jnp.where(number == 0, aux, jnp.zeros_like(aux))
+        return jnp.expand_dims(aux, range(len(grid)))
 
     def on_tile(index: Array, *tiles: Array) -> list[Array]:
-        place = [i + rows.start for i, rows in zip(index, block, strict=True)]
-        number = jnp.ravel_multi_index(place, grid, mode="clip").astype(jnp.int32)
+        cell = [i + own.start for i, own in zip(index, rows, strict=True)]
+        number = jnp.ravel_multi_index(cell, grid, mode="clip").astype(jnp.int32)
         origin = jnp.zeros(len(grid), jnp.int32)
         if subnet.options.pass_origin:  # Only then must positions fit in int32.
-            origin = jnp.stack([look_up(*pair) for pair in zip(starts, place, strict=True)])
+            origin = jnp.stack([look_up(*pair) for pair in zip(starts, cell, strict=True)])
         results = trace(number, origin, *tiles)
-        stacked = [jnp.expand_dims(aux, range(len(grid))) for aux in results[len(writes) :]]
-        return results[: len(writes)] + stacked
+        return results[: len(writes)] + [stackable(p, results[p], number) for p in aux_places]
 
-    cell: Frame = tuple(Span(a, 1, tuple(rows)) for a, rows in enumerate(block))
-    own_starts = [row[rows.start : rows.stop] for row, rows in zip(starts, block, strict=True)]
-    all_writes = [*writes, *[Write(cell)] * (len(trace.types) - len(writes))]
-    return Part(tuple(map(len, block)), subnet.reads(lengths, own_starts), all_writes, on_tile)
+    own_cell = Write(tuple(Span(a, 1, tuple(own)) for a, own in enumerate(rows)))
+    first_cell = Write(tuple(Span(a, 1, (0,) * len(own)) for a, own in enumerate(rows)))
+    own_starts = [row[own.start : own.stop] for row, own in zip(starts, rows, strict=True)]
+    return Part(
+        grid=tuple(map(len, rows)),
+        reads=subnet.reads(lengths, own_starts),
+        writes=[
+            *writes,
+            *(first_cell if p in full.common_updates else own_cell for p in aux_places),
+        ],
+        fn=on_tile,
+        batchable=draws_alike_under_vmap(trace.jaxpr.jaxpr),
+    )
 
 
 def single_pass(
     trace: Trace,
     parts: Sequence[Part],
-    shapes: Sequence[tuple[Any, ...]],
+    shapes: Sequence[Shape],
     out_dims: Sequence[tuple[int | None, ...]],
     tile_shape: Sequence[int],
     starts: Starts,
+    sums_for: Callable[[Canvas], Canvas] = lambda output: output,
     **fields: Any,
 ) -> Job:
-    """The job of running `parts` once, for outputs of `shapes` and any aux."""
-    grid, aux = tuple(map(len, starts)), trace.types[len(shapes) :]
-    canvases = [Canvas(shape, t.dtype, True) for shape, t in zip(shapes, trace.types, strict=False)]
-    canvases += [Canvas((*grid, *t.shape), t.dtype, False) for t in aux]
+    """The job of running `parts` once, for outputs of `shapes` and any aux.
+
+    `sums_for(output)` is the canvas that tiles add into, if that is not the output itself.
+    """
+    grid = tuple(map(len, starts))
+    outputs = [Canvas(shape, t.dtype, True) for shape, t in zip(shapes, trace.types, strict=False)]
+    aux = []
+    for place, leaf in enumerate(trace.types[len(shapes) :], len(shapes)):
+        cells = (1,) * len(grid) if place in trace.common_updates else grid
+        aux.append(Canvas((*cells, *leaf.shape), leaf.dtype, False))
     return Job(
         tile_shape=tuple(tile_shape),
         grids=[starts],
         tree=trace.tree,
-        results=canvases,
+        results=outputs + aux,
         out_dims=[*out_dims, *[(None,) * len(grid)] * len(aux)],
-        run=lambda execute: execute(Pass(parts, canvases)),
+        run=lambda execute: execute(Pass(parts, [*map(sums_for, outputs), *aux])),
         **{"halo": lambda: [(0, 0)] * len(grid), **fields},
     )

@@ -66,8 +66,8 @@ class TilePlan:
 
 def _computed(job: Job, starts: Starts, lengths: Sequence[int]) -> int:
     return math.prod(
-        sum(min(k, n - start) for start in row) if job.cropped else k * len(row)
-        for row, k, n in zip(starts, job.tile_shape, lengths, strict=True)
+        sum(min(k, n - start) for start in row) if a in job.cropped else k * len(row)
+        for a, (row, k, n) in enumerate(zip(starts, job.tile_shape, lengths, strict=True))
     )
 
 

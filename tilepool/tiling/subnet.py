@@ -2,18 +2,24 @@
 
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from operator import floordiv
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.tree_util import PyTreeDef
 
 from tilepool.geometry import arguments
+from tilepool.geometry.shapes import resized
 from tilepool.loop.frames import Frame, Span
-from tilepool.tiling import state
+from tilepool.tiling import keys, state
+from tilepool.xla import dataflow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,17 +33,35 @@ class Options:
     pass_origin: bool = False
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """Marks an aux array as new state. If all tiles give the same, it is kept once, not stacked."""
+
+    value: Array
+
+
 @dataclasses.dataclass(frozen=True)
 class Trace:
     """`fn` at one size. Its results are flat: the output's leaves, then the aux's."""
 
     jaxpr: ClosedJaxpr
-    tree: Any
+    tree: PyTreeDef
     names: list[str]  # Of the output's leaves alone.
 
     @property
     def types(self) -> list[Any]:
         return self.jaxpr.out_avals
+
+    @functools.cached_property
+    def common_updates(self) -> set[int]:
+        """The places among the results of each `Update` that does not depend on the tile."""
+        nodes = jax.tree.leaves(
+            self.tree.unflatten(range(len(self.types))), lambda node: isinstance(node, Update)
+        )
+        marked = [place for place, node in enumerate(nodes) if isinstance(node, Update)]
+        varies = dataflow.varying(self.jaxpr.jaxpr) if marked else []
+        return {place for place in marked if not varies[place]}
 
     def __call__(self, *args: Any) -> list[Array]:
         return jaxpr_as_fun(self.jaxpr)(*args)
@@ -87,7 +111,8 @@ class Subnet:
         ]
         self.lengths: tuple[int, ...] = tuple(map(max, zip(*lengths, strict=True)))
         self.ratios = [self._ratios(*pair) for pair in zip(self.names, lengths, strict=True)]
-        self._traces: dict[Any, Trace] = {}
+        self._traces: dict[tuple[tuple[int, ...], bool], Trace] = {}
+        self._raw_keys: keys.RawKeys | None = None
 
     def _dims(self, name: str, leaf: Any) -> tuple[int, ...]:
         if self.options.axes is not None and leaf.ndim >= len(self.axes):
@@ -143,30 +168,42 @@ class Subnet:
         """Trace `fn` on tiles. With `per_tile`, the tile's number and origin come first."""
         key = (tuple(lengths), per_tile)
         if key not in self._traces:
-            tiles = []
-            for leaf, dims, ratios in zip(self.types, self.dims, self.ratios, strict=True):
-                sizes = {dim: n // r for dim, n, r in zip(dims, lengths, ratios, strict=True)}
-                tiles.append(
-                    leaf.update(shape=tuple(sizes.get(*pair) for pair in enumerate(leaf.shape)))
-                )
-            place = [np.int32(0), np.zeros(len(lengths), np.int32)] if per_tile else []
-            call = self._call_on_tile if per_tile else self.call
-            # A fresh closure, or JAX's cache would keep a module's old weights.
-            jaxpr, result = jax.make_jaxpr(lambda *xs: call(*xs), return_shape=True)(*place, *tiles)
-            if per_tile:
-                state.refuse_repeated_draws(jaxpr)
-            names = leaf_names("output", result[0] if self.options.has_aux else result)
-            self._traces[key] = Trace(jaxpr, jax.tree.structure(result), names)
+            tiles = [
+                leaf.update(shape=resized(leaf.shape, dims, list(map(floordiv, lengths, ratios))))
+                for leaf, dims, ratios in zip(self.types, self.dims, self.ratios, strict=True)
+            ]
+            self._traces[key] = (
+                self._trace_per_tile(tiles) if per_tile else self._traced(self.call, *tiles)
+            )
         return self._traces[key]
+
+    def _traced(self, call: Callable[..., Any], *operands: ShapedArray | np.ndarray) -> Trace:
+        # A fresh closure, or JAX's cache would keep a module's old weights.
+        jaxpr, result = jax.make_jaxpr(lambda *xs: call(*xs), return_shape=True)(*operands)
+        names = leaf_names("output", result[0] if self.options.has_aux else result)
+        return Trace(jaxpr, jax.tree.structure(result), names)
+
+    def _trace_per_tile(self, tiles: Sequence[ShapedArray]) -> Trace:
+        given = keys.Arguments(self.args, self.kwargs)
+        number, origin = np.zeros((), np.int32), np.zeros(len(self.axes), np.int32)
+        raw_keys = self._raw_keys
+        if raw_keys is None:
+            raw_keys = keys.find_raw_keys(self._call_on_tile, given, origin, *tiles)
+
+        def call(number: Array, *others: Array) -> Any:
+            return self._call_on_tile(keys.with_folded_keys(given, raw_keys, number), *others)
+
+        trace = self._traced(call, number, origin, *tiles)
+        state.refuse_repeated_draws(trace.jaxpr.jaxpr)
+        self._raw_keys = raw_keys  # Only now is it known that `fn` took this size.
+        return trace
 
     def call(self, *tiles: Any) -> Any:
         return state.call_purely(self.fn, self.tree.unflatten(tiles), self.args, self.kwargs)
 
-    def _call_on_tile(self, number: Array, origin: Array, *tiles: Array) -> Any:
-        args, kwargs = state.with_folded_keys(self.args, self.kwargs, number)
-        if self.options.pass_origin:
-            kwargs["origin"] = origin
-        result = state.call_purely(self.fn, self.tree.unflatten(tiles), args, kwargs)
+    def _call_on_tile(self, given: keys.Arguments, origin: Array, *tiles: Array) -> Any:
+        kwargs = {**given.kwargs, "origin": origin} if self.options.pass_origin else given.kwargs
+        result = state.call_purely(self.fn, self.tree.unflatten(tiles), given.args, kwargs)
         if self.options.has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(
                 f"has_aux=True, but fn returned {jax.tree.structure(result)}.\n"

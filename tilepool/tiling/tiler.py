@@ -53,7 +53,8 @@ class Tiler:
         return isinstance(self.stitch, Exact) and not self.stitch.trusted
 
     def subnet(self, x: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Subnet:
-        kwargs = kwargs if self.invisible else state.with_forked_rngs(kwargs)
+        if not self.invisible:
+            args, kwargs = state.with_forked_rngs((args, dict(kwargs)))
         return Subnet(self.fn, x, self.options, args, kwargs)
 
     def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:

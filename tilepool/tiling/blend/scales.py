@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
 
-from tilepool.geometry.shapes import resized
+from jax.core import ShapedArray
+
+from tilepool.tiling.independent import outputs_line_up
 from tilepool.tiling.subnet import Subnet, Trace
 
 # Every likely stride divides this, so growing a tile by it grows each output by a whole number.
@@ -50,24 +51,6 @@ def congruent(length: int, to: int, align: int) -> int:
     return length - (length - to) % align
 
 
-class ScaledOutput(NamedTuple):
-    shape: tuple[Any, ...]  # For the whole image.
-    dims: tuple[int, ...]
-    tile: tuple[int, ...]  # Its lengths for one tile.
-    steps: list[Fraction]  # Input pixels per output pixel.
-
-
-class ScaledTile(NamedTuple):
-    sizes: tuple[int, ...]
-    aligns: list[int]
-    outputs: list[ScaledOutput]
-
-
-def _lengths(trace: Trace, out_dims: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
-    pairs = zip(trace.types, out_dims, strict=False)
-    return [tuple(leaf.shape[dim] for dim in dims) for leaf, dims in pairs]
-
-
 def _stated_step(name: str, axis: int, k: int, length: int, scale: float | None) -> Fraction:
     if scale is None and length != k:
         raise ValueError(
@@ -78,35 +61,48 @@ def _stated_step(name: str, axis: int, k: int, length: int, scale: float | None)
     return 1 / Fraction(scale or 1).limit_denominator(4096)
 
 
-def scaled_tile(subnet: Subnet, scales: Sequence[float | None]) -> ScaledTile:
-    """A tile that ends on the grid of every output, and how each output scales."""
-    sizes, trace = subnet.tile_shape, subnet.trace(subnet.tile_shape, per_tile=True)
-    out_dims = subnet.out_dims(trace)
-    measured, steps = _measured_steps(subnet, sizes, out_dims), []
-    for name, row, tile in zip(trace.names, measured, _lengths(trace, out_dims), strict=True):
-        axes = zip(row, subnet.axes, sizes, tile, scales, strict=True)
-        steps.append([step or _stated_step(name, a, k, n, s) for step, a, k, n, s in axes])
-    aligns = [
-        math.lcm(subnet.granularity(a), *(row[a].numerator for row in steps))
-        for a in range(len(sizes))
-    ]
-    # A tile that cannot be shortened to suit the image hangs over its end instead.
-    shorter, whole = tuple(map(congruent, sizes, subnet.lengths, aligns)), None
-    if shorter != sizes and all(map(all, measured)):
-        other = attempt(subnet, shorter) if min(shorter) > 0 else None
-        if other and all(map(all, _lengths(other, out_dims))):
-            sizes, trace = shorter, other
-        else:
-            whole = attempt(subnet, subnet.lengths)
-    outputs = []
-    for i, (dims, tile) in enumerate(zip(out_dims, _lengths(trace, out_dims), strict=True)):
-        columns = zip(tile, subnet.lengths, sizes, steps[i], strict=True)
-        lengths = [size + math.ceil((n - k) / step) for size, n, k, step in columns]
-        if min(lengths) < 1:
-            raise ValueError(
-                f"The image's lengths {subnet.lengths} are less than fn trims from its input, so "
-                f"{trace.names[i]} is empty.\nPad the image."
-            )
-        shape = whole.types[i].shape if whole else resized(trace.types[i].shape, dims, lengths)
-        outputs.append(ScaledOutput(shape, dims, tile, steps[i]))
-    return ScaledTile(sizes, aligns, outputs)
+def _fits_into(leaf: ShapedArray, room: ShapedArray) -> bool:
+    if (leaf.dtype, leaf.ndim) != (room.dtype, room.ndim):
+        return False
+    return all(own == n or own < n for own, n in zip(leaf.shape, room.shape, strict=True))
+
+
+class Scaling:
+    """How the outputs of `fn` follow the size of its tile."""
+
+    def __init__(self, subnet: Subnet, scales: Sequence[float | None]) -> None:
+        self._subnet = subnet
+        sizes, trace = subnet.tile_shape, subnet.trace(subnet.tile_shape, per_tile=True)
+        self.out_dims = subnet.out_dims(trace)
+        measured = _measured_steps(subnet, sizes, self.out_dims)
+        self._fixed = {a for row in measured for a, step in enumerate(row) if step is None}
+        # Per output and grid axis, input pixels per output pixel.
+        self.steps: list[list[Fraction]] = []
+        for name, row, tile in zip(trace.names, measured, self.output_lengths(trace), strict=True):
+            axes = zip(row, subnet.axes, sizes, tile, scales, strict=True)
+            self.steps.append([step or _stated_step(name, a, k, n, s) for step, a, k, n, s in axes])
+        # Multiples of these fall between the pixels of every input and every output.
+        self.aligns = [
+            math.lcm(subnet.granularity(a), *(row[a].numerator for row in self.steps))
+            for a in range(len(sizes))
+        ]
+
+    def output_lengths(self, trace: Trace) -> list[tuple[int, ...]]:
+        """Per output and grid axis."""
+        pairs = zip(trace.types, self.out_dims, strict=False)
+        return [tuple(leaf.shape[dim] for dim in dims) for leaf, dims in pairs]
+
+    def takes(self, sizes: Sequence[int], beside: Sequence[int] | None = None) -> bool:
+        """Whether `fn` works on a tile of `sizes`, and on one `beside` longer tiles if given."""
+        usual = beside or self._subnet.tile_shape
+        changed = [a for a, k in enumerate(usual) if k != sizes[a]]
+        if not changed:
+            return True
+        if min(sizes) < 1 or self._fixed.intersection(changed):
+            return False
+        full, own = self._subnet.trace(usual, per_tile=True), attempt(self._subnet, sizes)
+        if own is None or not outputs_line_up(full, own, self.out_dims, changed):
+            return False
+        if beside and not all(map(_fits_into, own.types, full.types)):
+            return False
+        return all(map(all, self.output_lengths(own)))

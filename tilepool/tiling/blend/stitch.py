@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,11 +11,14 @@ import numpy as np
 
 from tilepool.execute.job import Job
 from tilepool.geometry import arguments
+from tilepool.geometry.shapes import Shape
 from tilepool.loop.frames import Span
-from tilepool.loop.passes import Write
-from tilepool.tiling.blend.scales import ScaledTile, scaled_tile
-from tilepool.tiling.blend.weights import PROFILES, blend_weights, first_gap
-from tilepool.tiling.independent import independent_tiles, single_pass
+from tilepool.loop.passes import Part
+from tilepool.tiling.blend import integers
+from tilepool.tiling.blend.grid import Grid
+from tilepool.tiling.blend.scales import Scaling
+from tilepool.tiling.blend.weights import PROFILES, Shares, first_gap
+from tilepool.tiling.independent import Block, blocks, independent_tiles, single_pass
 from tilepool.tiling.subnet import Subnet
 
 
@@ -24,7 +27,8 @@ class Blend:
     """Treat each tile as its own image, and average the outputs where tiles overlap.
 
     Weights sum to one everywhere, the border included. An axis shorter than the tile is padded
-    with zeros on both sides and cropped back.
+    with zeros on both sides and cropped back. Tiles start on whole output pixels, so the last one
+    along an axis may be shorter; a network that takes one size only gets it padded.
 
     Args:
         overlap: A fraction of the tile below 1, or whole pixels; also one per axis. For a network
@@ -59,7 +63,7 @@ class Blend:
                 )
         object.__setattr__(self, "window", _checked_window(self.window))
 
-    def _key(self) -> Any:
+    def _key(self) -> Hashable:
         window = self.window
         return (
             self.overlap,
@@ -76,34 +80,44 @@ class Blend:
     def lay(self, subnet: Subnet, shards: int) -> Job:
         overlaps = arguments.per_axis("overlap", self.overlap, len(subnet.axes))
         subnet.require_whole_pixels("tile_shape", subnet.tile_shape)
-        scaled = scaled_tile(subnet, arguments.per_axis("scale", self.scale, len(subnet.axes)))
-        trace = subnet.trace(scaled.sizes, per_tile=True)
-        starts = tuple(_starts(subnet, scaled, a, overlap) for a, overlap in enumerate(overlaps))
-        writes = []
-        for output, leaf in zip(scaled.outputs, trace.types, strict=False):
-            axes = zip(output.dims, output.tile, output.steps, starts, strict=True)
+        scaling = Scaling(subnet, arguments.per_axis("scale", self.scale, len(subnet.axes)))
+        grid = Grid(subnet, scaling, overlaps)
+        shapes, tiles = grid.output_shapes(), scaling.output_lengths(grid.trace)
+        self._require_a_fitting_window(subnet, scaling, tiles)
+        shares = []
+        for i, (shape, dims) in enumerate(zip(shapes, scaling.out_dims, strict=True)):
+            axes = zip(dims, tiles[i], scaling.steps[i], grid.starts, strict=True)
             frame = tuple(
                 Span(dim, size, tuple(int(start / step) for start in row))
                 for dim, size, step, row in axes
             )
-            self._require_cover(subnet, frame, output.shape, [o.tile for o in scaled.outputs])
-            writes.append(
-                Write(frame, blend_weights(self.window, frame, leaf.ndim, _wide(leaf.dtype)))
-            )
-        part = independent_tiles(subnet, scaled.sizes, starts, writes)
-        shapes, dims = [o.shape for o in scaled.outputs], [o.dims for o in scaled.outputs]
-        return single_pass(trace, [part], shapes, dims, scaled.sizes, starts)
+            self._require_cover(subnet, frame, shape)
+            shares.append(Shares(self.window, frame, grid.trace.types[i].dtype))
+        return single_pass(
+            grid.trace,
+            [_weighted_tiles(subnet, grid, block, shares) for block in blocks(grid.runs)],
+            shapes,
+            scaling.out_dims,
+            [runs[0].length for runs in grid.runs],
+            grid.starts,
+            sums_for=integers.canvas_of_sums,
+            cropped=grid.cropped,
+        )
 
-    def _require_cover(
-        self, subnet: Subnet, frame: Sequence[Span], shape: Sequence[int], tiles: Sequence[Any]
+    def _require_a_fitting_window(
+        self, subnet: Subnet, scaling: Scaling, tiles: Sequence[Shape]
     ) -> None:
-        if isinstance(self.window, str):
-            return
-        if self.window.shape not in (subnet.tile_shape, *tiles):
+        unrounded = scaling.output_lengths(subnet.trace(subnet.tile_shape, per_tile=True))
+        fitting = (subnet.tile_shape, *unrounded, *tiles)
+        if not isinstance(self.window, str) and self.window.shape not in fitting:
             raise ValueError(
                 f"window has shape {self.window.shape}, but tiles have {subnet.tile_shape} along "
                 f"axes {subnet.axes}.\nGive one weight for each position of the tile or its output."
             )
+
+    def _require_cover(self, subnet: Subnet, frame: Sequence[Span], shape: Shape) -> None:
+        if isinstance(self.window, str):
+            return
         gap = first_gap(self.window, frame, shape)
         if gap is not None:
             raise ValueError(
@@ -112,30 +126,12 @@ class Blend:
             )
 
 
-def _starts(subnet: Subnet, scaled: ScaledTile, a: int, overlap: float) -> tuple[int, ...]:
-    """Where tiles start along a grid axis."""
-    axis, n, k, align = subnet.axes[a], subnet.lengths[a], scaled.sizes[a], scaled.aligns[a]
-    covered = min((int(o.tile[a] * o.steps[a]) for o in scaled.outputs), default=k)
-    extent, shortened_by = min(k, covered), subnet.tile_shape[a] - k
-    if isinstance(overlap, int) and overlap >= extent + shortened_by:
-        raise ValueError(
-            f"overlap={overlap} leaves no step between tiles along axis {axis}, whose outputs "
-            f"span {extent} pixels.\nUse an overlap below {extent}, or a larger tile_shape."
-        )
-    if n <= k:
-        return (-((k - n) // 2 // align * align),)
-    if covered < align:
-        raise ValueError(
-            f"Tiles along axis {axis} must start {align} apart, but their outputs span only "
-            f"{covered} pixels.\nUse a tile_shape of at least {k + align} there."
-        )
-    stride = extent - overlap if isinstance(overlap, int) else int(extent * (1 - overlap))
-    last = n - k + (k - n) % align
-    return (*range(0, last, max(align, stride // align * align)), last)
-
-
-def _wide(dtype: Any) -> Any:
-    return np.float64 if dtype.itemsize >= (16 if dtype.kind == "c" else 8) else np.float32
+def _weighted_tiles(subnet: Subnet, grid: Grid, block: Block, shares: Sequence[Shares]) -> Part:
+    """The tiles of a block, each adding its share of every output."""
+    types = subnet.trace(block.lengths, per_tile=True).types
+    writes = [own.write(block.rows, leaf.shape) for own, leaf in zip(shares, types, strict=False)]
+    part = independent_tiles(subnet, block.lengths, grid.starts, writes, block.rows, grid.trace)
+    return integers.with_whole_weights(part, [leaf.dtype for leaf in types])
 
 
 def _entries(value: Any) -> tuple[Any, ...]:

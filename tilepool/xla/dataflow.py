@@ -1,0 +1,94 @@
+"""Follows labels through a jaxpr, into its calls, branches and loops."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
+
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+from tilepool.xla.jaxprs import inner_jaxprs, opened
+
+T = TypeVar("T")
+Labels: TypeAlias = list[frozenset[T]]  # One set for each of several values.
+# Sees every equation with its operands' labels, and gives the labels of all its results. Those of
+# a call, a branch or a loop come from its body instead.
+Rule: TypeAlias = Callable[[JaxprEqn, Labels[T]], frozenset[T]]
+
+# Their first operand picks a branch or some tiles, and the rest are their bodies' last arguments.
+_SELECTORS = ("cond", "tilepool_sweep")
+
+
+def union(labels: Sequence[frozenset[T]]) -> frozenset[T]:
+    return frozenset().union(*labels)
+
+
+def propagate(jaxpr: Jaxpr, inputs: Labels[T], rule: Rule[T]) -> Labels[T]:
+    """The labels of a jaxpr's results, given those of its arguments. Constants have none."""
+    known: dict[Var, frozenset[T]] = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atoms: Sequence[Var | Literal]) -> Labels[T]:
+        return [frozenset() if isinstance(a, Literal) else known.get(a, frozenset()) for a in atoms]
+
+    for eqn in jaxpr.eqns:
+        known.update(zip(eqn.outvars, _results(eqn, read(eqn.invars), rule), strict=True))
+    return read(jaxpr.outvars)
+
+
+def _results(eqn: JaxprEqn, operands: Labels[T], rule: Rule[T]) -> Labels[T]:
+    own = [rule(eqn, operands)] * len(eqn.outvars)
+    name, bodies = eqn.primitive.name, [opened(inner)[0] for inner in inner_jaxprs(eqn.params)]
+    if name == "while":
+        return _while(eqn, operands, rule)
+    if name == "scan":
+        return _scan(eqn, bodies[0], operands, rule)
+    if name in _SELECTORS:
+        selector, shared = rule(eqn, operands[:1]), operands[1:]
+        results = [
+            propagate(body, [selector] * (len(body.invars) - len(shared)) + shared, rule)
+            for body in bodies
+        ]
+        return [selector | union(column) for column in zip(*results, strict=True)]
+    if [(len(body.invars), len(body.outvars)) for body in bodies] == [(len(operands), len(own))]:
+        return propagate(bodies[0], operands, rule)
+    for body in bodies:  # Any operand may reach any argument.
+        propagate(body, [union(operands)] * len(body.invars), rule)
+    return own
+
+
+def _looped(body: Jaxpr, operands: Labels[T], carry: slice, rule: Rule[T]) -> Labels[T]:
+    """A loop's results, once its carry gains no more labels. The carry leads the results."""
+    operands = list(operands)
+    while True:
+        results = propagate(body, operands, rule)
+        carried = [old | new for old, new in zip(operands[carry], results, strict=False)]
+        if carried == operands[carry]:
+            return carried + results[len(carried) :]
+        operands[carry] = carried
+
+
+def _scan(eqn: JaxprEqn, body: Jaxpr, operands: Labels[T], rule: Rule[T]) -> Labels[T]:
+    # The parameters that count the carry differ between versions of JAX. Ranks tell it too.
+    def unstacked(outer: Sequence[Var | Literal], inner: Sequence[Var | Literal]) -> int:
+        ranks = ([getattr(atom.aval, "ndim", 0) for atom in atoms] for atoms in (outer, inner))
+        return sum(a == b for a, b in zip(*ranks, strict=True))
+
+    stop = unstacked(eqn.invars, body.invars)
+    return _looped(body, operands, slice(stop - unstacked(eqn.outvars, body.outvars), stop), rule)
+
+
+def _while(eqn: JaxprEqn, operands: Labels[T], rule: Rule[T]) -> Labels[T]:
+    test, body = (opened(eqn.params[name])[0] for name in ("cond_jaxpr", "body_jaxpr"))
+    count = eqn.params["cond_nconsts"]
+    results = _looped(body, operands[count:], slice(eqn.params["body_nconsts"], None), rule)
+    (condition,) = propagate(test, operands[:count] + results, rule)
+    return [labels | condition for labels in results]
+
+
+def varying(jaxpr: Jaxpr, on_constant: Callable[[JaxprEqn], None] = lambda _: None) -> list[bool]:
+    """Whether each result depends on an argument. `on_constant` sees the equations that do not."""
+
+    def rule(eqn: JaxprEqn, operands: Labels[bool]) -> frozenset[bool]:
+        if not any(operands):
+            on_constant(eqn)
+        return union(operands)
+
+    return list(map(bool, propagate(jaxpr, [frozenset([True])] * len(jaxpr.invars), rule)))
