@@ -1,18 +1,20 @@
 """Flax Linen modules. They add state handling to tilepool's functions, and nothing else."""
 
-import copy
-import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import flax.linen as nn
 import jax
-from flax.core import lift
+from flax.core import Scope, lift
 from flax.linen.transforms import lift_direct_transform
 
 from tilepool.layers import settings, stateful
+from tilepool.tiling.keys import is_typed_key
 
 __all__ = ["AvgPool", "MaxPool", "TileSubnet"]
+
+# How often a scope has drawn from each stream, and the same for each of its children.
+_Counts: TypeAlias = dict[Any, Any]
 
 
 class _Layer(nn.Module):
@@ -61,47 +63,64 @@ class TileSubnet(settings.TileSettings, _Layer):
 
     @nn.nowrap
     def _lifted(
-        self, call: Callable[..., Any], scopes: Any, x: Any, /, *args: Any, **kwargs: Any
+        self,
+        call: Callable[..., Any],
+        scopes: Sequence[Scope],
+        x: Any,
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        counters = [scope.rng_counters for scope in scopes]
-
         def tiled(make_scopes: Any, repack: Any, variables: Any, rngs: Any) -> tuple[Any, Any]:
-            def pure(counts: Any, tile: Any, state: Any, /, *args: Any, **kwargs: Any) -> Any:
+            before = after = _counts(scopes)
+
+            def pure(tile: Any, state: Any, /, *args: Any, **kwargs: Any) -> Any:
+                nonlocal after
                 # The subnet is traced several times, and each trace must draw as the first did.
-                for counter, count in zip(counters, counts, strict=True):
-                    _rewind(counter, count)
+                _set_counts(scopes, before)
                 inner = make_scopes(state["variables"], state["rngs"])
-                return call(inner, tile, *args, **kwargs), {"variables": repack(inner)}
+                result = call(inner, tile, *args, **kwargs)
+                after = _counts(scopes)
+                return result, {"variables": repack(inner)}
 
-            def tiler() -> Any:
-                return self._tiler(functools.partial(pure, copy.deepcopy(counters)))
-
+            tiler = self._tiler(pure)
             state = {"variables": variables, "rngs": jax.tree.map(_typed, rngs)}
-            if self.is_initializing():
-                made = stateful.call_on_one_tile(tiler(), x, state, args, kwargs)["variables"]
+            if initializing := self.is_initializing():
+                made = stateful.call_on_one_tile(tiler, x, state, args, kwargs)["variables"]
+                after_making = after
                 state["variables"] = [
                     [{**old, **new} for old, new in zip(variables[0], made[0], strict=True)]
                 ]
             if self.frozen:
                 state["variables"] = jax.lax.stop_gradient(state["variables"])
-            y, new_state = stateful.call_with_state(tiler(), x, state, args, kwargs)
-            return y, made if self.is_initializing() else new_state["variables"]
+            y, new_state = stateful.call_with_state(tiler, x, state, args, kwargs)
+            # The last trace may have been at a size that the subnet refused halfway.
+            _set_counts(scopes, after_making if initializing else after)
+            return y, made if initializing else new_state["variables"]
 
         return lift.pack(tiled, (True,), (True,), (True,), name="tiled")(scopes)
 
 
 def _typed(key: jax.Array) -> jax.Array:
-    return (
-        key
-        if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-        else jax.random.wrap_key_data(key)
-    )
+    return key if is_typed_key(key) else jax.random.wrap_key_data(key)
 
 
-def _rewind(counters: dict[Any, Any], counts: dict[Any, Any]) -> None:
-    """Reset nested counters in place, because child scopes hold on to the inner dicts."""
-    for name, counter in counters.items():
-        if isinstance(counter, dict):
-            _rewind(counter, counts.get(name, {}))
-        else:
-            counters[name] = counts.get(name, 0)
+def _counts(scopes: Sequence[Scope]) -> list[_Counts]:
+    # Not `deepcopy`: the names of children hold a sentinel that equals only itself.
+    def copied(counters: _Counts) -> _Counts:
+        return {name: copied(n) if isinstance(n, dict) else n for name, n in counters.items()}
+
+    return [copied(scope.rng_counters) for scope in scopes]
+
+
+def _set_counts(scopes: Sequence[Scope], counts: Sequence[_Counts]) -> None:
+    # In place, because child scopes hold on to the inner dicts.
+    def overwrite(counters: _Counts, new: _Counts) -> None:
+        for name, counter in counters.items():
+            if isinstance(counter, dict):
+                overwrite(counter, new.get(name, {}))
+            else:
+                counters[name] = new.get(name, 0)
+
+    for scope, own in zip(scopes, counts, strict=True):
+        overwrite(scope.rng_counters, own)

@@ -131,6 +131,56 @@ def test_dropout_differs_between_tiles_and_between_calls(stitch):
     assert len(np.unique(np.reshape(masks, (16, 64)), axis=0)) == 16
 
 
+class Noisy(nn.Module):
+    """Draws in a child's scope, unless it refuses its input's length first."""
+
+    length: int | None = None
+
+    @nn.compact
+    def __call__(self, x):
+        if self.length not in (None, len(x)):
+            raise ValueError("Wrong length.")
+        return nn.Dropout(0.5, (0,), False)(x)
+
+
+def twice(layer):
+    class Twice(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            shared = layer()
+            return jnp.stack([shared(x), shared(x)])
+
+    return Twice()
+
+
+@pytest.mark.parametrize(
+    ("stitch", "length"), [(tp.Concat(), None), (tp.Blend(0), None), (tp.Blend(0), 2)]
+)
+def test_a_nested_dropout_differs_between_calls_in_one_apply(stitch, length):
+    model = twice(lambda: TileSubnet(Noisy(length), (2,), stitch, axes=0))
+    y = jax.jit(model.apply)({}, jnp.ones((4, 64)), rngs={"dropout": KEY})
+    assert len(np.unique(y[:, ::2].reshape(4, 64), axis=0)) == 4
+
+
+def test_two_calls_under_exact_draw_as_the_bare_subnet_does():
+    def run(model):
+        x, rngs = jnp.ones((4, 64)), {"params": KEY, "dropout": KEY}
+        return jax.jit(lambda: (model.init_with_output(rngs, x), model.apply({}, x, rngs=rngs)))()
+
+    assert_close(run(twice(lambda: TileSubnet(Noisy(), (2,), axes=0))), run(twice(Noisy)))
+
+
+def test_variables_tied_to_the_tiles_size_are_made_for_the_size_asked_for():
+    class Positional(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return x[::4] + self.param("table", nn.initializers.ones, x[::4].shape, x.dtype)
+
+    model = TileSubnet(Positional(), (9,), tp.Blend(scale=0.25))
+    y, variables = jax.eval_shape(model.init_with_output, KEY, jnp.ones(21))
+    assert (y.shape, variables["params"]["table"].shape) == ((6,), (3,))
+
+
 @independent
 def test_batch_norm_is_per_tile_and_its_averages_move_once(stitch):
     model = TileSubnet(nn.BatchNorm(False, momentum=0.9), (6, 6), stitch, tiles_per_step=4)

@@ -1,3 +1,4 @@
+import inspect
 import json
 
 import jax
@@ -7,7 +8,7 @@ import optax
 import pytest
 
 import tilepool as tp
-from tests.helpers import assert_close, noise, value_and_pullback
+from tests.helpers import assert_close, noise, value_and_pullback, working_memory
 
 try:
     from flax import nnx
@@ -94,6 +95,74 @@ def test_dropout_differs_between_tiles_and_between_calls(stitch):
     x = jnp.ones(256)
     masks = [y for _ in range(2) for y in (layer(x), given(x, rngs=rngs), direct(x, rngs=rngs))]
     assert len(np.unique(np.reshape(masks, (24, 64)), axis=0)) == 24
+
+
+class Noise(nnx.Module):
+    def __call__(self, x, rngs):
+        return x + rngs.normal(x.shape[-1:])
+
+
+def test_a_sequential_passes_a_tiled_layer_what_it_would_pass_the_bare_one():
+    def run(wrap):
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(wrap(nnx.Linear(2, 2, rngs=rngs)), wrap(Noise()), Noise())
+        return nnx.jit(lambda model, rngs: model(X, rngs=rngs))(model, rngs), values(rngs)
+
+    assert_close(run(lambda layer: TileSubnet(layer, (6, 6))), run(lambda layer: layer))
+
+
+def test_the_signature_leaves_out_the_origin_that_the_layer_supplies():
+    layer = TileSubnet(lambda x, origin, rngs: x, (4,), tp.Concat(), pass_origin=True)
+    assert str(inspect.signature(layer)) == "(x, rngs)"
+    assert "tile_shape" in inspect.signature(TileSubnet.__init__).parameters
+
+
+@pytest.mark.parametrize("wrap", [TileSubnet, tp.tile_subnet])
+def test_positional_rngs_differ_between_tiles_and_between_calls(wrap):
+    tiled, rngs = wrap(Noise(), (4,), tp.Concat()), nnx.Rngs(0)
+    assert len(np.unique([tiled(jnp.zeros(8), rngs) for _ in range(2)])) == 16
+
+
+def test_a_module_among_the_arguments_is_updated_and_not_frozen():
+    def run(wrap):
+        norm = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+        layer = wrap(lambda x, others: others["norm"](x))
+        gradient = nnx.jit(nnx.grad(lambda norm: jnp.sin(layer(X, {"norm": norm})).mean()))(norm)
+        return jax.tree.leaves(gradient), values(norm)
+
+    assert_close(run(lambda fn: TileSubnet(fn, (6, 6), frozen=True)), run(lambda fn: fn))
+
+
+@pytest.mark.parametrize("stitch", [tp.Exact(), tp.Concat()])
+def test_a_layer_in_evaluation_can_be_closed_over_by_jit(stitch):
+    rngs = nnx.Rngs(0)
+    subnet = nnx.Sequential(nnx.BatchNorm(2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    tiled = TileSubnet(subnet, (6, 6), stitch)
+    tiled.eval()
+    assert_close(jax.jit(lambda x: tiled(x))(X), subnet(X))
+
+
+def weight_norm(features=3):
+    rngs = nnx.Rngs(0)
+    return nnx.WeightNorm(nnx.Linear(2, features, rngs=rngs), rngs=rngs)
+
+
+@pytest.mark.parametrize("stitch", [tp.Exact(), tp.Blend()])
+def test_weights_that_change_in_place_change_as_they_do_untiled(stitch):
+    call = nnx.jit(lambda model: model(X))
+    models = TileSubnet(weight_norm(), (6, 6), stitch, tiles_per_step=5), weight_norm()
+    assert_close(*map(call, models))
+    assert_close(*map(values, models), 0)
+
+
+def test_weights_that_change_in_place_are_not_stored_for_each_tile():
+    graph, state = nnx.split(TileSubnet(weight_norm(1000), (1,), tp.Concat(), tiles_per_step=1))
+
+    def new_state(state, x):
+        model = nnx.merge(graph, state)
+        return model(x), nnx.state(model)
+
+    assert working_memory(new_state, state, noise(500, 2)) < 500 * 1000
 
 
 @independent

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tilepool.tiling.subnet import as_arrays
+from tilepool.tiling.blend.stitch import Blend
+from tilepool.tiling.subnet import Update, as_arrays
 from tilepool.tiling.tiler import Tiler
 
 
@@ -16,8 +17,9 @@ def _by_path(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def _one_update(stacked: Array, grid_axes: int) -> Array:
+def _one_update(stacked: Array, old: Array) -> Array:
     """A running average moves by the mean of the tiles' moves. Counters agree anyway."""
+    grid_axes = stacked.ndim - jnp.ndim(old)
     if jnp.issubdtype(stacked.dtype, jnp.inexact):
         return stacked.mean(range(grid_axes))
     return stacked[(0,) * grid_axes]
@@ -29,7 +31,8 @@ def call_with_state(
     """Tile `fn(tile, state, *args, **kwargs) -> (output, new_state)`, and update the state once.
 
     Random keys in `state` are folded per tile like any argument. Entries that `fn` adds, such as
-    sown values, come back stacked on grid axes, or whole under `Exact`.
+    sown values, come back stacked on grid axes, or whole under `Exact`. Those that it leaves alone
+    come back as the same objects.
     """
     has_aux = tiler.options.has_aux
     outline: dict[str, Any] = {}
@@ -39,7 +42,11 @@ def call_with_state(
         result, new_state = tiler.fn(tile, state, *args, **kwargs)
         after = _by_path(new_state)
         outline.update(tree=jax.tree.structure(new_state), paths=list(after))
-        changes = {path: leaf for path, leaf in after.items() if before.get(path) is not leaf}
+        changes = {
+            path: Update(leaf) if path in before and not tiler.invisible else leaf
+            for path, leaf in after.items()
+            if before.get(path) is not leaf
+        }
         output, aux = result if has_aux else (result, None)
         return output, (aux, changes)
 
@@ -47,9 +54,9 @@ def call_with_state(
     inner = dataclasses.replace(tiler, fn=returning_changes, options=options)
     output, (aux, changes) = inner(x, state, *args, **kwargs)
     values = _by_path(state)
-    for path, leaf in changes.items():
-        per_tile = path in values and not tiler.invisible
-        values[path] = _one_update(leaf, leaf.ndim - jnp.ndim(values[path])) if per_tile else leaf
+    for path, change in changes.items():
+        is_update = isinstance(change, Update)
+        values[path] = _one_update(change.value, values[path]) if is_update else change
     new_state = outline["tree"].unflatten(values[path] for path in outline["paths"])
     return (output, aux) if has_aux else output, new_state
 
@@ -61,7 +68,9 @@ def call_on_one_tile(
     x = as_arrays(x, jnp.asarray)
     stateless = dataclasses.replace(tiler, fn=lambda *a, **k: tiler.fn(*a, **k)[0])
     subnet = stateless.subnet(x, (state, *args), kwargs)
-    tile_shape = tiler.stitch.lay(subnet, 1).tile_shape
+    # Blend first traces the size that was asked for, so variables tied to a size must suit that.
+    is_blend = isinstance(tiler.stitch, Blend)
+    tile_shape = subnet.tile_shape if is_blend else tiler.stitch.lay(subnet, 1).tile_shape
     tiles = []
     for leaf, frame in zip(
         jax.tree.leaves(x), subnet.reads(tile_shape, [[0]] * len(tile_shape)), strict=True
