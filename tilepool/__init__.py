@@ -1,6 +1,7 @@
 """Fast pooling for JAX, and exact tiling of any network over images too large for it."""
 
-from tilepool.locality.refusal import NotLocalError
+from tilepool.execute.job import StagePlan
+from tilepool.tiling.exact.refusals import NotLocalError
 from tilepool.pooling.blur import blur_pool
 from tilepool.pooling.extrema import max_pool, min_pool
 from tilepool.pooling.generic import pool
@@ -14,7 +15,7 @@ from tilepool.tiling.blend.stitch import Blend
 from tilepool.tiling.concat import Concat
 from tilepool.tiling.exact.stitch import Exact
 from tilepool.tiling.plan import TilePlan, plan_tiles
-from tilepool.tiling.reading import ReceptiveField, receptive_field
+from tilepool.tiling.receptive_field import ReceptiveField, receptive_field
 from tilepool.tiling.stream import stream
 from tilepool.tiling.tiler import tile_subnet
 
@@ -24,6 +25,7 @@ __all__ = [
     "Exact",
     "NotLocalError",
     "ReceptiveField",
+    "StagePlan",
     "TilePlan",
     "adaptive_avg_pool",
     "adaptive_max_pool",

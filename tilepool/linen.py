@@ -85,7 +85,8 @@ class TileSubnet(settings.TileSettings, _Layer):
 
             tiler = self._tiler(pure)
             state = {"variables": variables, "rngs": jax.tree.map(_typed, rngs)}
-            if initializing := self.is_initializing():
+            # Exact reads the subnet at the image's size, where it makes its variables as it goes.
+            if initializing := self.is_initializing() and not tiler.invisible:
                 made = stateful.call_on_one_tile(tiler, x, state, args, kwargs)["variables"]
                 after_making = after
                 state["variables"] = [

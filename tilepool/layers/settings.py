@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding
+from tilepool.geometry.sizes import Bytes
 from tilepool.pooling.extrema import max_pool
 from tilepool.pooling.sums import avg_pool
 from tilepool.tiling.blend.stitch import Blend
@@ -21,6 +22,7 @@ from tilepool.tiling.tiler import Tiler
 
 _STITCHES = {kind.__name__: kind for kind in (Exact, Blend, Concat)}
 _NOT_SETTINGS = ("subnet", "parent", "name")
+_OPTIONAL = ("memory",)  # Configs of format 1 lack it.
 
 
 def _names(kind: Any) -> list[str]:
@@ -51,7 +53,7 @@ def _checked(kind: type, config: Any) -> dict[str, Any]:
     names = _names(kind)
     faults = {
         "unknown": [k for k in config if k not in names],
-        "missing": [k for k in names if k not in config],
+        "missing": [k for k in names if k not in (*config, *_OPTIONAL)],
     }
     if found := [f"{fault} keys {keys}" for fault, keys in faults.items() if keys]:
         raise ValueError(
@@ -117,7 +119,7 @@ class AvgPoolSettings(_PoolSettings):
 @dataclasses.dataclass(eq=False, repr=False)
 class TileSettings(Configurable):
     subnet: Any
-    tile_shape: Ints
+    tile_shape: Ints | None = None
     stitch: Stitch = Exact()
     frozen: bool = False
     axes: Ints | None = None
@@ -126,7 +128,8 @@ class TileSettings(Configurable):
     has_aux: bool = False
     pass_origin: bool = False
     mesh_axis: str | None = None
+    memory: Bytes | None = None
 
     def _tiler(self, fn: Callable[..., Any]) -> Tiler:
-        options = Options(self.tile_shape, self.axes, self.out_axes, self.has_aux, self.pass_origin)
-        return Tiler(fn, self.stitch, options, self.tiles_per_step, self.mesh_axis).checked()
+        options = Options(self.tile_shape, self.axes, self.out_axes, self.has_aux, self.pass_origin, self.mesh_axis)
+        return Tiler(fn, self.stitch, options, self.memory, self.tiles_per_step).checked()

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from tilepool.tiling.blend.stitch import Blend
-from tilepool.tiling.subnet import Update, as_arrays
-from tilepool.tiling.tiler import Tiler
+from tilepool.tiling.subnet import Subnet, Update, as_arrays
+from tilepool.tiling.tiler import Tiler, as_image
 
 
 def _by_path(tree: Any) -> dict[str, Any]:
@@ -61,16 +61,20 @@ def call_with_state(
     return (output, aux) if has_aux else output, new_state
 
 
+def _first_tile(tiler: Tiler, subnet: Subnet) -> tuple[int, ...]:
+    return tiler.stitch.lay(subnet, tiler.limits(subnet)).stages()[0].tile_shape
+
+
 def call_on_one_tile(
     tiler: Tiler, x: Any, state: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     """The state that `fn` makes from the image's first tile, with its keys as they are."""
-    x = as_arrays(x, jnp.asarray)
+    x = as_arrays(x, as_image)
     stateless = dataclasses.replace(tiler, fn=lambda *a, **k: tiler.fn(*a, **k)[0])
     subnet = stateless.subnet(x, (state, *args), kwargs)
     # Blend first traces the size that was asked for, so variables tied to a size must suit that.
     is_blend = isinstance(tiler.stitch, Blend)
-    tile_shape = subnet.tile_shape if is_blend else tiler.stitch.lay(subnet, 1).tile_shape
+    tile_shape = subnet.tile_shape if is_blend else _first_tile(stateless, subnet)
     tiles = []
     for leaf, frame in zip(
         jax.tree.leaves(x), subnet.reads(tile_shape, [[0]] * len(tile_shape)), strict=True

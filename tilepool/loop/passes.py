@@ -1,6 +1,7 @@
 """A pass over an image, written one tile at a time, and its translation into steps of a sweep."""
 
 import dataclasses
+import enum
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,11 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from tilepool.geometry.link import ceil_div
+from tilepool.geometry.shapes import Shape
 from tilepool.loop import frames
 from tilepool.loop.frames import Frame
 from tilepool.loop.primitive import Body, Route, sweep
+from tilepool.xla.internals import ShapedArray
 
 # Positions per step: what stays in a CPU's cache, and what keeps an accelerator busy.
 _STEP_POSITIONS_ON_CPU = 64 * 64
@@ -26,12 +30,21 @@ class Write(NamedTuple):
     weights: Callable[[Array], Array] | None = None
 
 
-class Canvas(NamedTuple):
-    """An array that tiles add into. An `image` is a final result, maybe sharded or stored."""
+class Role(enum.Enum):
+    """What a canvas is for. An executor decides from this where it lives."""
 
-    shape: tuple[Any, ...]
-    dtype: Any  # None for whatever the tiles give.
-    image: bool
+    OUTPUT = enum.auto()  # An image that the user gets.
+    SCRATCH = enum.auto()  # An image that later passes read.
+    STATISTIC = enum.auto()  # Something small from each tile.
+
+
+class Canvas(NamedTuple):
+    """An array that tiles add into."""
+
+    shape: Shape
+    dtype: DTypeLike | None = None  # None for whatever the tiles give.
+    role: Role = Role.OUTPUT
+    number: int = 0  # Among the outputs.
     # For sums that are not the result itself. It must treat each position alone.
     decode: Callable[[Any], Any] | None = None
 
@@ -56,47 +69,61 @@ class Part:
     writes: Sequence[Write]
     fn: Callable[..., Sequence[Array]]
     batchable: bool = True  # Whether `vmap` leaves each tile's results as they are.
+    evenly_spread: bool = False  # Whether its rows of tiles divide the image evenly.
 
 
 class Pass(NamedTuple):
     parts: Sequence[Part]
     canvases: Sequence[Canvas]
+    tiles_per_step: int | None = None  # By default, enough to keep the backend busy.
+    # Inputs that later passes read too. They follow the results, so that gradients add up in place.
+    handed_on: tuple[int, ...] = ()
 
-    def steps(self, types: Sequence[Any], step: int | None) -> tuple[list[Route], list[Body]]:
-        """The routes and bodies of a sweep over inputs of `types`, `step` tiles at a time."""
+    def steps(self, types: Sequence[ShapedArray]) -> tuple[list[Route], list[Body]]:
+        """The routes and bodies of a sweep over inputs of `types`."""
         # vmap folds tiles into a convolution's batch, which would shuffle it between devices.
-        step = 1 if any(map(_may_be_sharded, types)) else step
+        step = 1 if any(map(_may_be_sharded, types)) else self.tiles_per_step
         shapes = [leaf.shape for leaf in types]
         routes = [self._route(part, shapes, step) for part in self.parts]
         return routes, [_body(*pair) for pair in zip(self.parts, routes, strict=True)]
 
-    def run(self, inputs: Sequence[Array], step: int | None, rows: Any = None) -> list[Array]:
-        routes, bodies = self.steps([jax.typeof(x) for x in inputs], step)
-        totals = sweep(routes, bodies, inputs, [canvas.shape for canvas in self.canvases], rows)
-        return [canvas.settled(total) for canvas, total in zip(self.canvases, totals, strict=True)]
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        routes, bodies = self.steps([jax.typeof(x) for x in inputs])
+        shapes = [canvas.shape for canvas in self.canvases]
+        totals = sweep(routes, bodies, inputs, shapes, handed_on=self.handed_on)
+        return [*map(Canvas.settled, self.canvases, totals), *totals[len(shapes) :]]
 
     def _route(self, part: Part, shapes: Sequence[Any], step: int | None) -> Route:
         count = math.prod(part.grid)
         writes = zip(part.writes, self.canvases, strict=True)
         return Route(
             part.grid,
-            min(step or _default_step(part, count), count) if part.batchable else 1,
+            min(step or default_step(part), count) if part.batchable else 1,
             tuple(frames.inside(*pair) for pair in zip(part.reads, shapes, strict=True)),
             tuple(frames.inside(write.frame, canvas.shape) for write, canvas in writes),
         )
 
 
-def _may_be_sharded(leaf: Any) -> bool:
+def _may_be_sharded(leaf: ShapedArray) -> bool:
     mesh = leaf.sharding.mesh
     return any(leaf.sharding.spec) or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
-def _default_step(part: Part, count: int) -> int:
+def tiles_to_keep_busy(positions: int) -> int:
+    """How many tiles of so many positions to run at once."""
+    wanted = _STEP_POSITIONS_ON_CPU if jax.default_backend() == "cpu" else _STEP_POSITIONS
+    return max(1, wanted // positions)
+
+
+def in_even_steps(count: int, most: int) -> int:
+    """Tiles per step, so that the last step has as few fillers as it can."""
+    return ceil_div(count, ceil_div(count, most))
+
+
+def default_step(part: Part) -> int:
     everything = [*part.reads, *(write.frame for write in part.writes)]
     positions = max(math.prod(span.size for span in frame if span) for frame in everything)
-    wanted = _STEP_POSITIONS_ON_CPU if jax.default_backend() == "cpu" else _STEP_POSITIONS
-    steps = ceil_div(count, max(1, wanted // positions))
-    return ceil_div(count, steps)
+    return in_even_steps(math.prod(part.grid), tiles_to_keep_busy(positions))
 
 
 def _weighted(result: Array, weights: Array) -> Array:

@@ -7,22 +7,23 @@ order. It recomputes each step, keeps no activations and never builds a whole-im
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, Primitive, Var, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.typing import ArrayLike
 
 from tilepool.geometry.link import ceil_div
+from tilepool.geometry.shapes import Shape
 from tilepool.loop import frames
 from tilepool.loop.frames import Frame
 from tilepool.xla.convolutions import with_channels_last
-from tilepool.xla.fusion import in_a_branch
-from tilepool.xla.jaxprs import fingerprint
+from tilepool.xla.fusion import in_a_branch, row_major
+from tilepool.xla.eager import compile_once
+from tilepool.xla.internals import ClosedJaxpr, Primitive, ShapedArray, Var, Zero, is_undefined_primal, jaxpr_as_fun, lower_as, teach_transforms, zeros_like_aval
 
 # body(indices, count, *pieces) -> pieces. Row i of `indices` is the grid position of tile i.
 # Tiles from `count` on are fillers, which repeat the last real one.
@@ -46,36 +47,59 @@ sweep_p.multiple_results = True
 def sweep(
     routes: Sequence[Route],
     bodies: Sequence[Body],
-    operands: Sequence[Any],
-    shapes: Sequence[Sequence[Any]],
-    rows: Any = None,
+    operands: Sequence[ArrayLike],
+    shapes: Sequence[Shape],
+    *,
+    rows: ArrayLike | None = None,
+    handed_on: Sequence[int] = (),
+    seeds: Mapping[int, Array] | None = None,
 ) -> list[Array]:
     """Run each body along its route, and return the canvases of `shapes` that they add into.
 
-    `rows`, which may be traced, limits each route to a range along its first grid axis.
+    Args:
+        rows: Limits each route to a range along its first grid axis. It may be traced.
+        handed_on: Operands to return after the canvases, unchanged. Their gradients from later
+            uses are then the seeds of the backward sweep, which adds its own in place.
+        seeds: What some canvases hold at the start, in place of zeros.
     """
     if rows is None:
         rows = np.array([(0, route.grid[0]) for route in routes], np.int32)
-    traced = [_trace(body, route, operands) for body, route in zip(bodies, routes, strict=True)]
+    types = [jax.typeof(operand) for operand in operands]
+    traced = [trace_body(body, route, types) for body, route in zip(bodies, routes, strict=True)]
     # What the bodies close over becomes operands that all tiles share, and so is differentiable.
     constants = {id(value): value for closed in traced for value in closed.consts}
     shared = ((None,) * len(routes[0].grid),) * len(constants)
-    types = zip(traced[0].out_avals, routes[0].writes, shapes, strict=True)
+    canvases = zip(traced[0].out_avals, routes[0].writes, shapes, strict=True)
     return sweep_p.bind(
         rows,
+        *(seeds or {}).values(),
         *operands,
         *constants.values(),
         bodies=tuple(_taking(constants, closed) for closed in traced),
         routes=tuple(dataclasses.replace(route, reads=route.reads + shared) for route in routes),
-        types=tuple(_canvas_type(*column) for column in types),
+        types=tuple(_canvas_type(*column) for column in canvases),
+        handed_on=tuple(handed_on),
+        seeded=tuple(seeds or ()),
     )
+
+
+class _Arguments(NamedTuple):
+    """Those of the primitive, or their tangents or batch axes."""
+
+    rows: Any
+    seeds: dict[int, Any]
+    operands: Sequence[Any]
+
+    @classmethod
+    def of(cls, flat: Sequence[Any], seeded: Sequence[int]) -> "_Arguments":
+        return cls(flat[0], dict(zip(seeded, flat[1:], strict=False)), flat[1 + len(seeded) :])
 
 
 def _cut_all(operands: Sequence[Array], route: Route, indices: Array) -> list[Array]:
     return [frames.cut(x, frame, indices) for x, frame in zip(operands, route.reads, strict=True)]
 
 
-def _trace(body: Body, route: Route, operands: Sequence[Any]) -> ClosedJaxpr:
+def trace_body(body: Body, route: Route, operands: Sequence[ShapedArray]) -> ClosedJaxpr:
     indices = jax.ShapeDtypeStruct((route.step, len(route.grid)), np.int32)
     pieces = jax.make_jaxpr(lambda i, *xs: _cut_all(xs, route, i))(indices, *operands).out_avals
     return jax.make_jaxpr(lambda *args: body(*args))(indices, np.int32(0), *pieces)
@@ -96,18 +120,20 @@ def _canvas_type(piece: Any, frame: Frame, shape: Sequence[Any]) -> Any:
     return piece.update(shape=tuple(shape), weak_type=False)
 
 
-def _loop(rows: Array, *operands: Array, bodies: Any, routes: Any, types: Any) -> list[Array]:
+def _loop(given: _Arguments, bodies: Sequence[ClosedJaxpr], routes: Sequence[Route], types: Sequence[ShapedArray], laid_out: Callable[[Array], Array] = lambda x: x) -> list[Array]:
     def step(body: Any, route: Route, end: Array, carry: Any) -> Any:
         first, canvases = carry
         numbers = jnp.minimum(first + jnp.arange(route.step, dtype=np.int32), end - 1)
         indices = jnp.stack(jnp.unravel_index(numbers, route.grid), 1).astype(np.int32)
         count = jnp.minimum(end - first, route.step)
-        pieces = jaxpr_as_fun(body)(indices, count, *_cut_all(operands, route, indices))
+        cut = zip(_cut_all(given.operands, route, indices), route.reads, strict=True)
+        pieces = jaxpr_as_fun(body)(indices, count, *(laid_out(x) if any(f) else x for x, f in cut))
+        pieces = [laid_out(y) if any(f) else y for y, f in zip(pieces, route.writes, strict=True)]
         columns = zip(canvases, pieces, route.writes, strict=True)
         return first + route.step, [frames.add(*column, indices, count) for column in columns]
 
-    canvases = [ad.zeros_like_aval(canvas_type) for canvas_type in types]
-    for body, route, own_rows in zip(bodies, routes, rows, strict=True):
+    canvases = [given.seeds[i] if i in given.seeds else zeros_like_aval(t) for i, t in enumerate(types)]
+    for body, route, own_rows in zip(bodies, routes, given.rows, strict=True):
         first, end = own_rows * math.prod(route.grid[1:])
         advance = functools.partial(step, body, route, end)
         steps = ceil_div(end - first, route.step)
@@ -115,33 +141,17 @@ def _loop(rows: Array, *operands: Array, bodies: Any, routes: Any, types: Any) -
     return canvases
 
 
-def _loop_on_cpu(*operands: Array, bodies: Any, **params: Any) -> list[Array]:
+def _run(*flat: Array, on_cpu: bool = False, handed_on: Sequence[int], seeded: Sequence[int], bodies: Sequence[ClosedJaxpr], **params: Any) -> list[Array]:
+    given = _Arguments.of(flat, seeded)
+    loop = functools.partial(_loop, bodies=with_channels_last(bodies) if on_cpu else bodies, **params)
     # Outside a branch, XLA would clear the canvases of all passes before it starts the first.
-    return in_a_branch(
-        functools.partial(_loop, bodies=with_channels_last(bodies), **params), *operands
-    )
+    canvases = in_a_branch(loop, given) if on_cpu else loop(given)
+    return [*canvases, *_pick(given.operands, handed_on)]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Program:
-    """Equal for sweeps that were traced apart, so that eager calls compile once."""
-
-    key: Any
-    params: dict[str, Any] = dataclasses.field(compare=False)
-
-
-@functools.lru_cache(maxsize=256)
-def _compiled(program: _Program) -> Callable[..., list[Array]]:
-    return jax.jit(lambda *operands: sweep_p.bind(*operands, **program.params))
-
-
-def _run_eagerly(*operands: Array, **params: Any) -> list[Array]:
-    with jax.disable_jit(False):
-        return _compiled(_Program(fingerprint(params), params))(*operands)
-
-
-def _types(*operands: Any, bodies: Any, routes: Any, types: Any) -> tuple[Any, Any]:
-    return list(types), set().union(*(body.effects for body in bodies))
+def _types(*flat: ShapedArray, **params: Any) -> tuple[list[ShapedArray], set[Any]]:
+    handed_on = _pick(_Arguments.of(flat, params["seeded"]).operands, params["handed_on"])
+    return [*params["types"], *handed_on], set().union(*(body.effects for body in params["bodies"]))
 
 
 def _pick(values: Sequence[Any], positions: Sequence[int]) -> tuple[Any, ...]:
@@ -159,45 +169,59 @@ def _partly(body: Any, args: Sequence[Any], free: Sequence[int], kept: Sequence[
     return apply
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    (rows, *operands), tangents, types = primals, tangents[1:], params["types"]
-    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+def _jvp(primals: Sequence[Any], flat_tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    given, tangents = (_Arguments.of(flat, params["seeded"]) for flat in (primals, flat_tangents))
+    types, handed_on = params["types"], params["handed_on"]
+    moving = [i for i, tangent in enumerate(tangents.operands) if type(tangent) is not Zero]
     inexact = [i for i, t in enumerate(types) if jnp.issubdtype(t.dtype, jnp.inexact)]
 
-    def push(body: Any, *args: Array) -> Sequence[Array]:
+    def push(body: ClosedJaxpr, *args: Array) -> Sequence[Array]:
         at, towards = args[: -len(moving)], args[-len(moving) :]
         return jax.jvp(_partly(body, at, moving, inexact), _pick(at[2:], moving), towards)[1]
 
-    results: list[Any] = [ad.Zero(t.to_tangent_aval()) for t in types]
+    results = [tangents.seeds.get(i, Zero(t.to_tangent_aval())) for i, t in enumerate(types)]
+    passed = {i: tangents.operands[i] for i in handed_on}
     if moving and inexact:
         routes = [
             Route(r.grid, r.step, r.reads + _pick(r.reads, moving), _pick(r.writes, inexact))
             for r in params["routes"]
         ]
-        bodies = [functools.partial(push, body) for body in params["bodies"]]
-        shapes = [types[i].shape for i in inexact]
-        pushed = sweep(routes, bodies, [*operands, *_pick(tangents, moving)], shapes, rows)
-        for i, tangent in zip(inexact, pushed, strict=True):
+        moving_on = [i for i in handed_on if i in moving]
+        pushed = sweep(
+            routes,
+            [functools.partial(push, body) for body in params["bodies"]],
+            [*given.operands, *_pick(tangents.operands, moving)],
+            [types[i].shape for i in inexact],
+            rows=given.rows,
+            handed_on=[len(given.operands) + moving.index(i) for i in moving_on],
+            seeds=_nonzero(_pick(results, inexact)),
+        )
+        for i, tangent in zip(inexact, pushed, strict=False):
             results[i] = tangent
-    return sweep_p.bind(*primals, **params), results
+        passed.update(zip(moving_on, pushed[len(inexact) :], strict=True))
+    canvases = sweep_p.bind(*primals, **{**params, "handed_on": ()})
+    return [*canvases, *_pick(given.operands, handed_on)], [*results, *passed.values()]
 
 
-def _transpose(
-    cotangents: Sequence[Any], rows: Any, *operands: Any, bodies: Any, routes: Any, types: Any
-) -> list[Any]:
-    linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+def _nonzero(values: Sequence[Any]) -> dict[int, Array]:
+    return {i: v for i, v in enumerate(values) if v is not None and type(v) is not Zero}
+
+
+def _transpose(cotangents: Sequence[Any], *flat: Any, **params: Any) -> list[Any]:
+    (rows, seeds, operands), count = _Arguments.of(flat, params["seeded"]), len(params["types"])
+    linear = [i for i, x in enumerate(operands) if is_undefined_primal(x)]
     known = [i for i in range(len(operands)) if i not in linear]
-    moving = [i for i, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero]
+    moving = list(_nonzero(cotangents[:count]))
 
-    def pull(body: Any, indices: Array, count: Array, *pieces: Array) -> Sequence[Array]:
+    def pull(body: ClosedJaxpr, indices: Array, count: Array, *pieces: Array) -> Sequence[Array]:
         given = dict(zip(known, pieces, strict=False))
         args = [indices, count, *(given.get(i) for i in range(len(operands)))]
         linear_types = _pick(body.in_avals[2:], linear)
         transposed = jax.linear_transpose(_partly(body, args, linear, moving), *linear_types)
         return transposed(pieces[len(known) :])
 
-    gradients = {}
-    if moving:
+    gradients = dict(zip(params["handed_on"], cotangents[count:], strict=True))
+    if moving and linear:
         routes = [
             Route(
                 r.grid,
@@ -205,20 +229,27 @@ def _transpose(
                 _pick(r.reads, known) + _pick(r.writes, moving),
                 _pick(r.reads, linear),
             )
-            for r in routes
+            for r in params["routes"]
         ]
-        bodies = [functools.partial(pull, body) for body in bodies]
-        given = _pick(operands, known) + _pick(cotangents, moving)
-        shapes = [operands[i].aval.shape for i in linear]
-        gradients = dict(zip(linear, sweep(routes, bodies, given, shapes, rows), strict=True))
-    return [None, *(gradients.get(i) for i in range(len(operands)))]
+        pulled = sweep(
+            routes,
+            [functools.partial(pull, body) for body in params["bodies"]],
+            _pick(operands, known) + _pick(cotangents, moving),
+            [operands[i].aval.shape for i in linear],
+            rows=rows,
+            seeds=_nonzero([gradients.get(i) for i in linear]),
+        )
+        gradients = dict(zip(linear, pulled, strict=True))
+    to_seeds = (cotangents[i] if is_undefined_primal(seed) else None for i, seed in seeds.items())
+    return [None, *to_seeds, *(gradients.get(i) if i in linear else None for i in range(len(operands)))]
 
 
-def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
-    (rows, *operands), dims, types = args, dims[1:], params["types"]
+def _batch(axis: Any, flat: Sequence[Any], flat_dims: Sequence[Any], **params: Any) -> Any:
+    given, dims = (_Arguments.of(values, params["seeded"]) for values in (flat, flat_dims))
+    types, handed_on = params["types"], params["handed_on"]
     uses_axis = any(body.effects for body in params["bodies"])
-    if all(dim is None for dim in dims) and not uses_axis:
-        return sweep_p.bind(*args, **params), [None] * len(types)
+    if all(dim is None for dim in flat_dims) and not uses_axis:
+        return sweep_p.bind(*flat, **params), [None] * (len(types) + len(handed_on))
 
     def behind_batch(frame: Frame) -> Frame:
         return tuple(span and dataclasses.replace(span, axis=span.axis + 1) for span in frame)
@@ -228,23 +259,29 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], **params: Any) -
 
     routes, bodies = [], []
     for route, body in zip(params["routes"], params["bodies"], strict=True):
-        columns = list(zip(route.reads, dims, strict=True))
+        columns = list(zip(route.reads, dims.operands, strict=True))
         reads = tuple(frame if dim is None else behind_batch(frame) for frame, dim in columns)
         routes.append(Route(route.grid, route.step, reads, tuple(map(behind_batch, route.writes))))
         in_axes = (None, None, *(None if dim is None else batch_axis(f) for f, dim in columns))
         out_axes = [batch_axis(frame) for frame in route.writes]
         bodies.append(jax.vmap(jaxpr_as_fun(body), in_axes, out_axes, axis.name, axis.size))
-    operands = [
-        x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(operands, dims, strict=True)
-    ]
-    shapes = [(axis.size, *t.shape) for t in types]
-    return sweep(routes, bodies, operands, shapes, rows), [0] * len(types)
+    pairs = zip(given.operands, dims.operands, strict=True)
+    results = sweep(
+        routes,
+        bodies,
+        [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs],
+        [(axis.size, *t.shape) for t in types],
+        rows=given.rows,
+        handed_on=handed_on,
+        seeds=jax.vmap(lambda seeds: seeds, (dims.seeds,), axis_size=axis.size)(given.seeds),
+    )
+    return results, [0] * len(types) + [None if dims.operands[i] is None else 0 for i in handed_on]
 
 
-sweep_p.def_impl(_run_eagerly)
+compile_once(sweep_p)
 sweep_p.def_effectful_abstract_eval(_types)
-mlir.register_lowering(sweep_p, mlir.lower_fun(_loop))
-mlir.register_lowering(sweep_p, mlir.lower_fun(_loop_on_cpu), platform="cpu")
-ad.primitive_jvps[sweep_p] = _jvp
-ad.primitive_transposes[sweep_p] = _transpose
-batching.fancy_primitive_batchers[sweep_p] = _batch
+lower_as(sweep_p, _run)
+lower_as(sweep_p, functools.partial(_run, on_cpu=True), "cpu")
+# Or a convolution's layout would spread to the whole arrays, each at the price of a copy.
+lower_as(sweep_p, functools.partial(_run, laid_out=row_major), "cuda")
+teach_transforms(sweep_p, jvp=_jvp, transpose=_transpose, batch=_batch)

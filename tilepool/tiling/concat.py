@@ -18,6 +18,7 @@ from tilepool.tiling.independent import (
     runs,
     single_pass,
 )
+from tilepool.tiling.limits import Limits
 from tilepool.tiling.subnet import Subnet, Trace
 
 
@@ -45,7 +46,7 @@ class Concat:
             object.__setattr__(self, "strides", arguments.integers("strides", self.strides))
         object.__setattr__(self, "edge", arguments.choice("edge", self.edge, ("pad", "crop")))
 
-    def lay(self, subnet: Subnet, shards: int) -> Job:
+    def lay(self, subnet: Subnet, limits: Limits) -> Job:
         lengths, sizes = subnet.lengths, subnet.tile_shape
         strides = arguments.per_axis("strides", self.strides or sizes, len(sizes))
         subnet.require_whole_pixels("tile_shape", sizes)
@@ -77,7 +78,7 @@ class Concat:
                 independent_tiles(subnet, block.lengths, starts, writes, block.rows, trace)
             )
         cropped = tuple(range(len(axes))) if crop else ()
-        return single_pass(trace, parts, shapes, out_dims, tile_shape, starts, cropped=cropped)
+        return single_pass(subnet, limits, trace, parts, shapes, out_dims, tile_shape, starts, cropped=cropped)
 
 
 def _runs(n: int, k: int, stride: int, crop: bool) -> list[Run]:

@@ -1,17 +1,21 @@
 """The single pass in which each tile is its own image."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tilepool.execute.job import Job, Starts
+from tilepool.execute.job import Buffer, Executor, Halo, Job, Read, Result, StagePlan, Starts
 from tilepool.geometry.shapes import Shape, resized
 from tilepool.loop.frames import Span, look_up
-from tilepool.loop.passes import Canvas, Part, Pass, Write
+from tilepool.loop.passes import Canvas, Part, Pass, Role, Write
 from tilepool.tiling.keys import draws_alike_under_vmap
+from tilepool.tiling.limits import Limits
+from tilepool.tiling.steps import StepBudget
 from tilepool.tiling.subnet import Subnet, Trace
 
 
@@ -105,31 +109,50 @@ def independent_tiles(
 
 
 def single_pass(
+    subnet: Subnet,
+    limits: Limits,
     trace: Trace,
     parts: Sequence[Part],
     shapes: Sequence[Shape],
-    out_dims: Sequence[tuple[int | None, ...]],
+    out_dims: Sequence[tuple[int, ...]],
     tile_shape: Sequence[int],
     starts: Starts,
+    *,
     sums_for: Callable[[Canvas], Canvas] = lambda output: output,
-    **fields: Any,
+    halo: Halo | None = None,
+    cropped: Container[int] = (),
 ) -> Job:
     """The job of running `parts` once, for outputs of `shapes` and any aux.
 
-    `sums_for(output)` is the canvas that tiles add into, if that is not the output itself.
+    Args:
+        sums_for: The canvas that tiles add into, if that is not the output itself.
+        cropped: The grid axes along which tiles end at the image's edge.
     """
     grid = tuple(map(len, starts))
-    outputs = [Canvas(shape, t.dtype, True) for shape, t in zip(shapes, trace.types, strict=False)]
+    outputs = [Canvas(shape, trace.types[i].dtype, Role.OUTPUT, i) for i, shape in enumerate(shapes)]
     aux = []
     for place, leaf in enumerate(trace.types[len(shapes) :], len(shapes)):
         cells = (1,) * len(grid) if place in trace.common_updates else grid
-        aux.append(Canvas((*cells, *leaf.shape), leaf.dtype, False))
-    return Job(
-        tile_shape=tuple(tile_shape),
-        grids=[starts],
-        tree=trace.tree,
-        results=outputs + aux,
-        out_dims=[*out_dims, *[(None,) * len(grid)] * len(aux)],
-        run=lambda execute: execute(Pass(parts, [*map(sums_for, outputs), *aux])),
-        **{"halo": lambda: [(0, 0)] * len(grid), **fields},
-    )
+        aux.append(Canvas((*cells, *leaf.shape), leaf.dtype, Role.STATISTIC))
+    canvases = [*map(sums_for, outputs), *aux]
+    budget = StepBudget(trace, parts[0], canvases, limits)
+    one = Pass(parts, canvases, budget.tiles_per_step())
+
+    def run(executor: Executor, images: Sequence[Buffer]) -> list[Buffer]:
+        results = executor.run(one, [Read(x, t.shape) for x, t in zip(images, subnet.types, strict=True)])
+        return budget.guarded(results)
+
+    def stages() -> list[StagePlan]:
+        pixels = math.prod(
+            sum(min(k, n - start) for start in row) if a in cropped else k * len(row)
+            for a, (row, k, n) in enumerate(zip(starts, tile_shape, subnet.lengths, strict=True))
+        )
+        work, sides = pixels / math.prod(subnet.lengths), halo or ((0, 0),) * len(grid)
+        return [StagePlan(tuple(tile_shape), grid, starts, sides, work, budget.memory())]
+
+    dims = [*out_dims, *[(None,) * len(grid)] * len(aux)]
+    results = [
+        Result(jax.ShapeDtypeStruct(canvas.shape, canvas.dtype), own, canvas.role is Role.OUTPUT)
+        for canvas, own in zip(outputs + aux, dims, strict=True)
+    ]
+    return Job(subnet.axes, subnet.lengths, trace.tree, results, math.prod(grid), stages, run)

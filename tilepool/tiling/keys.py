@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from tilepool.xla import dataflow
+from tilepool.xla.internals import Jaxpr, JaxprEqn
+from tilepool.xla.jaxprs import inner_jaxprs, opened
 
 _DRAWS = ("random_bits", "random_gamma")
 # These draw from raw keys, of the implementation given here.
@@ -142,7 +143,7 @@ def draws_alike_under_vmap(jaxpr: Jaxpr) -> bool:
         types = (atom.aval for atom in eqn.invars)
         if eqn.primitive.name == "rng_bit_generator" or any(map(_is_other_key, types)):
             return False
-        if not all(map(draws_alike_under_vmap, jaxprs_in_params(eqn.params))):
+        if not all(draws_alike_under_vmap(opened(inner)[0]) for inner in inner_jaxprs(eqn.params)):
             return False
     return True
 

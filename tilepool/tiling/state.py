@@ -11,9 +11,9 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn
 
 from tilepool.xla import dataflow
+from tilepool.xla.internals import Jaxpr, JaxprEqn
 
 T = TypeVar("T")
 _USE_THE_MODULE = (

@@ -1,7 +1,5 @@
 """`stream`: its checks, its passes and its progress bar."""
 
-import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,17 +9,15 @@ from jax.tree_util import PyTreeDef
 from numpy.typing import ArrayLike
 
 from tilepool.execute.streaming.destination import Destination
-from tilepool.execute.streaming.ends import Writer
+from tilepool.execute.streaming.executor import BetweenStores
 from tilepool.execute.streaming.finish import Finished, finished_outputs
 from tilepool.execute.streaming.footprint import Footprint
 from tilepool.execute.streaming.matching import in_order_of
-from tilepool.execute.streaming.pipeline import Pipeline
 from tilepool.execute.streaming.source import Source
 from tilepool.geometry.arguments import Ints
-from tilepool.loop.passes import Pass
+from tilepool.geometry.sizes import Bytes
 from tilepool.tiling.exact.stitch import Exact
-from tilepool.tiling.reading import as_shapes
-from tilepool.tiling.spatial import spatial_results, with_statistics_in_memory
+from tilepool.tiling.abstract import as_shapes
 from tilepool.tiling.stitches import Stitch
 from tilepool.tiling.subnet import Options, as_arrays, leaf_names
 from tilepool.tiling.tiler import Tiler
@@ -41,9 +37,10 @@ def stream(
     fn: Callable[..., Any],
     source: Any,
     out: Any,
-    tile_shape: Ints,
+    tile_shape: Ints | None = None,
     stitch: Stitch = Exact(),
     *,
+    memory: Bytes | None = None,
     finish: Any = None,
     skip: Callable[[Any], Any] | None = None,
     fill_value: ArrayLike = 0,
@@ -95,39 +92,23 @@ def stream(
             "Give a number, as in fill_value=np.nan."
         )
     options = Options(tile_shape, axes, out_axes, has_aux, pass_origin)
-    tiler = Tiler(fn, stitch, options, tiles_per_step).checked()
+    tiler = Tiler(fn, stitch, options, memory, tiles_per_step).checked()
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((source, args, kwargs))):
         raise TypeError("stream cannot run under jit, grad or vmap. Use tile_subnet there.")
     source = opened(source)
     sources = jax.tree.leaves(source)
     subnet = tiler.subnet(as_shapes(source), args, kwargs or {})
-    job = stitch.lay(subnet, 1)
-    spatial = spatial_results(job, subnet, has_aux)
-    job = with_statistics_in_memory(job, spatial)
-    tree, results = finished_outputs(finish, job, has_aux, spatial)
-    fills = [fill_value if skip and canvas.image else None for canvas in job.results]
+    job = stitch.lay(subnet, tiler.limits(subnet, streamed=True, skips=skip is not None))
+    tree, results = finished_outputs(finish, job, has_aux)
+    fills = [fill_value if skip and result.spatial else None for result in job.results]
     outs = _destinations(out, tree, results, fills)
     _require_separate(outs, sources, jax.tree.leaves((args, kwargs)))
-    images = [i for i, canvas in enumerate(job.results) if canvas.image]
-    tiles = sum(math.prod(map(len, grid)) for grid in job.grids)
-
-    def execute(one: Pass) -> list[Any]:
-        written = [i for i, canvas in enumerate(one.canvases) if canvas.image]
-        pipeline = Pipeline(
-            one,
-            list(zip(sources, subnet.types, strict=True)),
-            {i: functools.partial(Writer, outs[j]) for i, j in zip(written, images, strict=False)},
-            tiler.tiles_per_step,
-            skip and (lambda arrays: skip(subnet.tree.unflatten(arrays))),
-            needs_every_tile=not has_aux,
-        )
-        return pipeline.run(bar.update)
-
-    with _progress_bar(tiles, progress) as bar:
-        values = job.run(execute)
-    for i, destination in enumerate(outs):
-        if i not in images:
-            destination.write_whole(values[i])
+    skips = skip and (lambda tiles: skip(subnet.tree.unflatten(tiles[: len(sources)])))
+    with _progress_bar(job.tiles, progress) as bar:
+        values = job.run(BetweenStores(outs, skips, bar.update, needs_every_tile=not has_aux), sources)
+    for destination, value in zip(outs, values, strict=False):
+        if value is not destination:
+            destination.write_whole(value)
     return (out, job.tree.unflatten(values)[1]) if has_aux else out
 
 

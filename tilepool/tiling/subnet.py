@@ -1,6 +1,5 @@
 """A user's network with its inputs and arguments, ready to be traced at any tile size."""
 
-import copy
 import dataclasses
 import functools
 import math
@@ -11,26 +10,29 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.tree_util import PyTreeDef
 
+from tilepool.execute.mesh.executor import without_mesh_axis
+from tilepool.execute.streaming.matching import in_order_of
 from tilepool.geometry import arguments
+from tilepool.geometry.arguments import Ints
 from tilepool.geometry.shapes import resized
 from tilepool.loop.frames import Frame, Span
 from tilepool.tiling import keys, state
 from tilepool.xla import dataflow
+from tilepool.xla.internals import ClosedJaxpr, ShapedArray, jaxpr_as_fun
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     """What `tile_subnet` was told, apart from the stitch."""
 
-    tile_shape: Any
-    axes: Any = None
+    tile_shape: Ints | None
+    axes: Ints | None = None
     out_axes: Any = None
     has_aux: bool = False
     pass_origin: bool = False
+    mesh_axis: str | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -83,7 +85,11 @@ def leaf_names(prefix: str, tree: Any) -> list[str]:
 
 
 class Subnet:
-    """Grid axis `a` is axis `axes[a]` of the largest input, and axis `dims[i][a]` of input `i`."""
+    """Grid axis `a` is axis `axes[a]` of the largest input, and axis `dims[i][a]` of input `i`.
+
+    With neither `tile_shape` nor `axes`, it is `automatic`: every axis that could be cut is a grid
+    axis, and an input may lack some. On a mesh, the first is the one to split.
+    """
 
     def __init__(
         self,
@@ -98,23 +104,27 @@ class Subnet:
         self.tree: Any = jax.tree.structure(x)
         if not leaves:
             raise ValueError(f"x={x!r} holds no array to tile.")
-        self.types = jax.make_jaxpr(lambda *_: ())(*leaves).in_avals
+        given = jax.make_jaxpr(lambda *_: ())(*leaves).in_avals
+        self.types = [without_mesh_axis(leaf, options.mesh_axis) for leaf in given]
         self.names = leaf_names("x", x)
-        shape = max((t.shape for t in self.types), key=len)
+        self.automatic = options.tile_shape is None and options.axes is None
+        largest = max(given, key=lambda leaf: (leaf.ndim, self.automatic and _static_size(leaf)))
+        self.rank = largest.ndim
         self.tile_shape, self.axes = arguments.lengths_and_axes(
-            "tile_shape", options.tile_shape, options.axes, shape, "tile"
+            "tile_shape",
+            1 if options.tile_shape is None else options.tile_shape,
+            _axes_to_choose_from(largest, options.mesh_axis) if self.automatic else options.axes,
+            largest.shape,
+            "tile",
         )
-        self.rank = len(shape)
-        self.dims = [self._dims(*pair) for pair in zip(self.names, self.types, strict=True)]
-        lengths = [
-            [t.shape[dim] for dim in dims] for t, dims in zip(self.types, self.dims, strict=True)
-        ]
-        self.lengths: tuple[int, ...] = tuple(map(max, zip(*lengths, strict=True)))
-        self.ratios = [self._ratios(*pair) for pair in zip(self.names, lengths, strict=True)]
+        self.dims = [self._dims(name, leaf, largest) for name, leaf in zip(self.names, self.types, strict=True)]
+        self.lengths = tuple(map(self._length, range(len(self.axes))))
         self._traces: dict[tuple[tuple[int, ...], bool], Trace] = {}
         self._raw_keys: keys.RawKeys | None = None
 
-    def _dims(self, name: str, leaf: Any) -> tuple[int, ...]:
+    def _dims(self, name: str, leaf: ShapedArray, largest: ShapedArray) -> tuple[Any, ...]:
+        if self.automatic:
+            return tuple(axis if _shares_axis(leaf, largest, axis) else None for axis in self.axes)
         if self.options.axes is not None and leaf.ndim >= len(self.axes):
             return arguments.checked_axes("axes", self.options.axes, leaf.shape)
         if leaf.ndim <= max(self.axes):
@@ -124,24 +134,27 @@ class Subnet:
             )
         return self.axes
 
-    def _ratios(self, name: str, lengths: Sequence[int]) -> tuple[int, ...]:
-        for axis, own, most in zip(self.axes, lengths, self.lengths, strict=True):
-            if own == 0:
-                raise ValueError(f"{name} is empty along axis {axis}, so there is nothing to tile.")
-            if most % own:
-                raise ValueError(
-                    f"{name} has length {own} along axis {axis}, and the largest input has {most}."
-                    "\nResize or pad the inputs so that their lengths are in whole ratios."
-                )
-        return tuple(most // own for own, most in zip(lengths, self.lengths, strict=True))
+    def _length(self, a: int) -> int:
+        leaves = zip(self.names, self.types, self.dims, strict=True)
+        lengths = {name: leaf.shape[dims[a]] for name, leaf, dims in leaves if dims[a] is not None}
+        if empty := [name for name, length in lengths.items() if length == 0]:
+            raise ValueError(f"{empty[0]} is empty along axis {self.axes[a]}, so there is nothing to tile.")
+        return max(lengths.values())
 
-    def like(self, shards: Sequence[Array]) -> "Subnet":
-        """The same subnet, for inputs of the same shapes whose types are those of `shards`."""
-        other = copy.copy(self)
-        pairs = zip(shards, self.types, strict=True)
-        other.types = [jax.typeof(shard).update(shape=whole.shape) for shard, whole in pairs]
-        other._traces = {}
-        return other
+    @functools.cached_property
+    def ratios(self) -> list[tuple[int, ...]]:
+        """Per input and grid axis, how many pixels of the largest input one of its own spans."""
+        ratios = []
+        for name, leaf, dims in zip(self.names, self.types, self.dims, strict=True):
+            for axis, dim, most in zip(self.axes, dims, self.lengths, strict=True):
+                if most % leaf.shape[dim]:
+                    raise ValueError(
+                        f"{name} has length {leaf.shape[dim]} along axis {axis}, and the largest "
+                        f"input has {most}.\nResize or pad the inputs so that their lengths are "
+                        "in whole ratios."
+                    )
+            ratios.append(tuple(most // leaf.shape[dim] for dim, most in zip(dims, self.lengths, strict=True)))
+        return ratios
 
     def granularity(self, a: int) -> int:
         """Tiles must start and end on multiples of this, to hold whole pixels of every input."""
@@ -168,14 +181,17 @@ class Subnet:
         """Trace `fn` on tiles. With `per_tile`, the tile's number and origin come first."""
         key = (tuple(lengths), per_tile)
         if key not in self._traces:
-            tiles = [
-                leaf.update(shape=resized(leaf.shape, dims, list(map(floordiv, lengths, ratios))))
-                for leaf, dims, ratios in zip(self.types, self.dims, self.ratios, strict=True)
-            ]
+            tiles = self.types if key[0] == self.lengths else self._tile_types(lengths)
             self._traces[key] = (
                 self._trace_per_tile(tiles) if per_tile else self._traced(self.call, *tiles)
             )
         return self._traces[key]
+
+    def _tile_types(self, lengths: Sequence[int]) -> list[ShapedArray]:
+        return [
+            leaf.update(shape=resized(leaf.shape, dims, list(map(floordiv, lengths, ratios))))
+            for leaf, dims, ratios in zip(self.types, self.dims, self.ratios, strict=True)
+        ]
 
     def _traced(self, call: Callable[..., Any], *operands: ShapedArray | np.ndarray) -> Trace:
         # A fresh closure, or JAX's cache would keep a module's old weights.
@@ -216,11 +232,12 @@ class Subnet:
         given = self.options.out_axes
         per_leaf = [given] * len(trace.names)
         if given is not None and not _is_axes(given):
-            per_leaf = jax.tree.leaves(given, _is_axes)
+            outputs = trace.tree.children()[0] if self.options.has_aux else trace.tree
+            per_leaf = in_order_of(outputs, jax.tree.leaves_with_path(given, _is_axes)) or []
             if len(per_leaf) != len(trace.names):
                 raise ValueError(
                     f"out_axes={given!r} does not match the outputs, {trace.names}.\n"
-                    "Give one tuple of axes for all of them, or one for each."
+                    "Give one tuple of axes for all of them, or one for each, with the same keys."
                 )
         return [
             self._out_dims(*column)
@@ -236,6 +253,37 @@ class Subnet:
             )
         dims = self.axes if given is None else arguments.checked_axes("out_axes", given, leaf.shape)
         return arguments.per_axis("out_axes", dims, len(self.axes))
+
+
+def _static_size(leaf: ShapedArray) -> int:
+    return math.prod(n for n in leaf.shape if isinstance(n, int))
+
+
+def _axes_to_choose_from(leaf: ShapedArray, mesh_axis: str | None) -> list[int]:
+    """Those that no other mesh axis splits, as an automatic one may split the batch unseen."""
+    if not all(isinstance(n, int) for n in leaf.shape):
+        raise TypeError(
+            f"x has the symbolic shape {leaf.shape}, so its memory is not known.\n"
+            "Give tile_shape in place of memory."
+        )
+    mesh, spec = leaf.sharding.mesh, leaf.sharding.spec
+    has_hidden_batch = leaf.ndim > 2 and any(mesh.shape[a] > 1 for a in mesh.auto_axes if a != mesh_axis)
+    free = [a for a, n in enumerate(leaf.shape) if n > 1 and spec[a] in (None, mesh_axis)]
+    axes = [a for a in free if a or not has_hidden_batch] or [leaf.ndim - 1]
+    if mesh_axis is not None:
+        longest = max(leaf.shape[a] for a in axes)
+        split = [a for a in axes if spec[a] == mesh_axis] or [a for a in axes if 4 * leaf.shape[a] >= longest]
+        axes.sort(key=lambda axis: axis != split[0])
+    return axes
+
+
+def _shares_axis(leaf: ShapedArray, largest: ShapedArray, axis: int) -> bool:
+    """Whether another input seems to have an axis in the same place, perhaps at a coarser scale."""
+    if axis >= leaf.ndim or leaf.shape[axis] == 0:
+        return False
+    if leaf.ndim < largest.ndim:
+        return leaf.shape == largest.shape[: leaf.ndim]
+    return leaf is largest or leaf.shape[axis] > 1 or largest.shape[axis] == 1
 
 
 def _is_axes(value: Any) -> bool:

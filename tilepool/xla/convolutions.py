@@ -12,20 +12,22 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
-from jax.interpreters import mlir
 
 from tilepool.xla.fusion import in_a_branch
+from tilepool.xla.internals import ClosedJaxpr, JaxprEqn, Primitive, lower_as
 from tilepool.xla.jaxprs import inner_jaxprs, is_jaxpr, opened
 
 _MOST_COPIES = 13  # Of an activation, to lay its taps side by side. A 7 x 7 stem needs 49 / 4.
 
 
-def _channels_last(image: Array, kernel: Array, *, dimension_numbers: Any, **params: Any) -> Array:
+def _channels_last(image: Array, kernel: Array, *, dimension_numbers: Any, backward: bool, **params: Any) -> Array:
     (n, c, *space), (o, i, *taps), (out_n, out_c, *out_space) = dimension_numbers
     rank = image.ndim
     nhwc, hwio = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
-    result = _weight_gradient(image.transpose(c, *space, n), kernel.transpose(i, *taps, o), params)
+    result = None
+    if backward and n > c:  # A weight's gradient swaps the batch and the channels.
+        x, cotangent = image.transpose(c, *space, n), kernel.transpose(i, *taps, o)
+        result = _weight_gradient(x, cotangent, params)
     if result is None:
         result = lax.conv_general_dilated_p.bind(
             image.transpose(n, *space, c),
@@ -34,6 +36,13 @@ def _channels_last(image: Array, kernel: Array, *, dimension_numbers: Any, **par
             **{**params, "out_sharding": None},
         )
     return result.transpose(np.argsort([out_n, *out_space, out_c]))
+
+
+def weight_gradient_copies(taps: Sequence[int], strides: Sequence[int]) -> tuple[float, float]:
+    """How often the gradient of a kernel with `taps` copies its input, and its cotangent."""
+    split = int(len(taps) > 1 and strides[0] == 1)
+    copies = math.prod(taps[split:]) / math.prod(strides), taps[0] if split else 1
+    return copies if max(copies) <= _MOST_COPIES else (0, 0)
 
 
 def _weight_gradient(x: Array, cotangent: Array, params: Any) -> Array | None:
@@ -80,24 +89,28 @@ def _padded(x: Array, ends: Sequence[tuple[int, int]]) -> Array:
 
 
 _channels_last_p = Primitive("channels_last_convolution")
-_channels_last_p.def_effectful_abstract_eval(lax.conv_general_dilated_p.abstract_eval)
-mlir.register_lowering(_channels_last_p, mlir.lower_fun(_channels_last, multiple_results=False))
+_channels_last_p.def_effectful_abstract_eval(
+    lambda *types, backward, **params: lax.conv_general_dilated_p.abstract_eval(*types, **params)
+)
+lower_as(_channels_last_p, _channels_last)
 
 
-def with_channels_last(value: Any) -> Any:
+def with_channels_last(value: Any, backward: bool = False) -> Any:
     """A jaxpr, or any parameter that holds some, with every convolution in the fast layout."""
     if isinstance(value, tuple) and any(map(is_jaxpr, value)):
-        return tuple(map(with_channels_last, value))
+        return tuple(with_channels_last(entry, backward) for entry in value)
     if not is_jaxpr(value):
         return value
     jaxpr, consts = opened(value)
-    jaxpr = jaxpr.replace(eqns=[_rewritten(eqn) for eqn in jaxpr.eqns])
+    jaxpr = jaxpr.replace(eqns=[_rewritten(eqn, backward) for eqn in jaxpr.eqns])
     return ClosedJaxpr(jaxpr, consts) if isinstance(value, ClosedJaxpr) else jaxpr
 
 
-def _rewritten(eqn: JaxprEqn) -> JaxprEqn:
+def _rewritten(eqn: JaxprEqn, backward: bool) -> JaxprEqn:
+    backward = backward or "transpose" in str(eqn.source_info.name_stack)
     if eqn.primitive is lax.conv_general_dilated_p:
-        return eqn.replace(primitive=_channels_last_p)
-    if any(True for _ in inner_jaxprs(eqn.params)):
-        return eqn.replace(params={k: with_channels_last(v) for k, v in eqn.params.items()})
+        return eqn.replace(primitive=_channels_last_p, params={**eqn.params, "backward": backward})
+    # Exact tiling inside a tile has yet to read its own convolutions.
+    if any(True for _ in inner_jaxprs(eqn.params)) and eqn.primitive.name != "tilepool_exact":
+        return eqn.replace(params={k: with_channels_last(v, backward) for k, v in eqn.params.items()})
     return eqn

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
-
+from tilepool.xla.equations import scan_layout
+from tilepool.xla.internals import Jaxpr, JaxprEqn, Literal, Var
 from tilepool.xla.jaxprs import inner_jaxprs, opened
 
 T = TypeVar("T")
@@ -41,12 +41,14 @@ def _results(eqn: JaxprEqn, operands: Labels[T], rule: Rule[T]) -> Labels[T]:
     if name == "scan":
         return _scan(eqn, bodies[0], operands, rule)
     if name in _SELECTORS:
-        selector, shared = rule(eqn, operands[:1]), operands[1:]
+        seeds = len(eqn.params.get("seeded", ()))
+        selector, shared = rule(eqn, operands[: 1 + seeds]), operands[1 + seeds :]
         results = [
             propagate(body, [selector] * (len(body.invars) - len(shared)) + shared, rule)
             for body in bodies
         ]
-        return [selector | union(column) for column in zip(*results, strict=True)]
+        made = [selector | union(column) for column in zip(*results, strict=True)]
+        return made + [shared[i] for i in eqn.params.get("handed_on", ())]
     if [(len(body.invars), len(body.outvars)) for body in bodies] == [(len(operands), len(own))]:
         return propagate(bodies[0], operands, rule)
     for body in bodies:  # Any operand may reach any argument.
@@ -66,13 +68,8 @@ def _looped(body: Jaxpr, operands: Labels[T], carry: slice, rule: Rule[T]) -> La
 
 
 def _scan(eqn: JaxprEqn, body: Jaxpr, operands: Labels[T], rule: Rule[T]) -> Labels[T]:
-    # The parameters that count the carry differ between versions of JAX. Ranks tell it too.
-    def unstacked(outer: Sequence[Var | Literal], inner: Sequence[Var | Literal]) -> int:
-        ranks = ([getattr(atom.aval, "ndim", 0) for atom in atoms] for atoms in (outer, inner))
-        return sum(a == b for a, b in zip(*ranks, strict=True))
-
-    stop = unstacked(eqn.invars, body.invars)
-    return _looped(body, operands, slice(stop - unstacked(eqn.outvars, body.outvars), stop), rule)
+    layout = scan_layout(eqn)
+    return _looped(body, operands, slice(layout.constants, sum(layout)), rule)
 
 
 def _while(eqn: JaxprEqn, operands: Labels[T], rule: Rule[T]) -> Labels[T]:

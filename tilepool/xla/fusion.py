@@ -5,22 +5,30 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from jax import lax
-from jax.interpreters import ad
+from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.typing import ArrayLike
+
+from tilepool.xla.internals import Primitive, Zero, lower_as, teach_transforms, zeros_like_aval
 
 T = TypeVar("T")
 
 
-def in_a_branch(fn: Callable[..., T], *args: Any) -> T:
-    """Call `fn` in a branch that is always taken. XLA neither fuses nor schedules across one."""
+def only_if(condition: ArrayLike, fn: Callable[..., T], *args: Any) -> T:
+    """`fn(*args)`, or zeros without running it."""
     jitted = jax.jit(fn, inline=True)
     traced = jitted.trace(*args)
 
     def never(*_: Any) -> T:
-        zeros = map(ad.zeros_like_aval, traced.jaxpr.out_avals)
+        zeros = map(zeros_like_aval, traced.jaxpr.out_avals)
         return jax.tree.unflatten(jax.tree.structure(traced.out_info), zeros)
 
-    return lax.cond(lax.optimization_barrier(True), jitted, never, *args)
+    return lax.cond(condition, jitted, never, *args)
+
+
+def in_a_branch(fn: Callable[..., T], *args: Any) -> T:
+    """Call `fn` in a branch that is always taken. XLA neither fuses nor schedules across one."""
+    return only_if(lax.optimization_barrier(True), fn, *args)
 
 
 def _barrier(tree: T) -> T:
@@ -46,3 +54,36 @@ def unfused(fn: Callable[..., T], *args: Any) -> T:
     return lax.platform_dependent(
         *args, cpu=on_cpu, default=lambda *a: _barrier(jitted(*_barrier(a)))
     )
+
+
+_stored_p = Primitive("tilepool_stored")
+
+
+def stored(x: Array) -> Array:
+    """`x`, which XLA then computes once and keeps, and does not fuse into each of its users.
+
+    Along a chain of residual sums, fusing keeps every term alive until the end.
+    """
+    return _stored_p.bind(x)
+
+
+def _stored_on_cpu(x: Array) -> Array:
+    # There barriers are dropped before fusion, but a division is too dear to be repeated.
+    return lax.div(x, lax.optimization_barrier(lax.full_like(x, 1, shape=())))
+
+
+_stored_p.def_impl(lambda x: x)
+_stored_p.def_abstract_eval(lambda x: x)
+lower_as(_stored_p, lax.optimization_barrier)
+lower_as(_stored_p, _stored_on_cpu, "cpu")
+teach_transforms(
+    _stored_p,
+    jvp=lambda primals, tangents: (stored(*primals), stored(*tangents)),
+    transpose=lambda cotangent, _: [cotangent if type(cotangent) is Zero else stored(cotangent)],
+    batch=lambda axis, operands, dims: (stored(*operands), dims[0]),
+)
+
+
+def row_major(x: Array) -> Array:
+    """`x` in the layout of JAX's own arrays, which XLA might otherwise change."""
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))

@@ -1,10 +1,12 @@
-"""Small tools for jaxprs, shared by the loop and the locality analysis."""
+"""Small tools for jaxprs."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from tilepool.xla.internals import ClosedJaxpr, Jaxpr, Literal, eval_jaxpr
 
 # Made afresh by every trace, and never part of the value that an equation computes.
 _DERIVATIVE_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "transpose")
@@ -39,14 +41,19 @@ class _Identity:
 
 
 def fingerprint(value: Any) -> Hashable:
-    """A key that is equal for jaxprs, parameters or literals that compute the same values."""
+    """A key that is equal for jaxprs, parameters or constants that compute the same values."""
     if is_jaxpr(value):
         return _jaxpr_fingerprint(*opened(value))
     if isinstance(value, Mapping):
         return tuple((k, fingerprint(v)) for k, v in value.items() if k not in _DERIVATIVE_RULES)
     if isinstance(value, tuple | list):
         return tuple(map(fingerprint, value))
-    if isinstance(value, np.ndarray | np.generic | float | complex):
+    if isinstance(value, jax.core.Tracer):
+        return _Identity(value)
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        with jax.core.eval_context():
+            return value.dtype, fingerprint(jax.random.key_data(value))
+    if (hasattr(value, "__array__") and not isinstance(value, type)) or isinstance(value, float | complex):
         array = np.asarray(value)
         return array.shape, array.dtype, array.tobytes()
     try:
@@ -71,3 +78,18 @@ def _jaxpr_fingerprint(jaxpr: Jaxpr, consts: list[Any]) -> Hashable:
 
     equations = tuple((e.primitive, atoms(e.invars), fingerprint(e.params)) for e in jaxpr.eqns)
     return tuple(var.aval for var in inputs), fingerprint(consts), equations, atoms(jaxpr.outvars)
+
+
+def with_constants_as_arguments(closed: ClosedJaxpr, but: Container[int]) -> tuple[ClosedJaxpr, list[Any]]:
+    """A jaxpr that takes its constants last, `but` for some, and those constants."""
+    hoisted = [i for i in range(len(closed.consts)) if i not in but]
+
+    def fn(arguments: Sequence[Any], constants: Sequence[Any]) -> list[Any]:
+        given = dict(zip(hoisted, constants, strict=True))
+        consts = [given.get(*pair) for pair in enumerate(closed.consts)]
+        return eval_jaxpr(closed.jaxpr, consts, *arguments)
+
+    types = [closed.jaxpr.constvars[i].aval for i in hoisted]
+    if not hoisted:
+        return closed, []
+    return jax.make_jaxpr(fn)(closed.in_avals, types), [closed.consts[i] for i in hoisted]

@@ -7,16 +7,19 @@ is written back the same way. So the shard is never copied, and only margins tra
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tilepool.geometry.shapes import resized
+from tilepool.geometry.link import ceil_div
+from tilepool.geometry.shapes import Shape, resized
 from tilepool.loop.frames import Frame, Span
-from tilepool.loop.passes import Canvas, Part, Pass
+from tilepool.loop.passes import Canvas, Part, Pass, Role
+from tilepool.loop.primitive import Body, Route, sweep
+from tilepool.xla.internals import ShapedArray
 
 
 class Shard(NamedTuple):
@@ -42,44 +45,56 @@ class Piece(NamedTuple):
 
 
 class Split:
-    """A row of tiles goes to the device that holds its middle. Arrays with no shard are whole."""
+    """A row of tiles goes to the device that holds its middle. Arrays with no shard are whole.
 
-    def __init__(self, one: Pass, shapes: Sequence[Any], devices: int) -> None:
-        self.one, self.devices = one, devices
-        self.owners = [self._owners(part.reads[0][0], shapes[0]) for part in one.parts]
+    Args:
+        padded: The inputs that come padded to equal shards, with the axis of each.
+
+    Attributes:
+        thin: A shard whose margin is more than its neighbour has. Such an array is whole too.
+        local: The pass over the pieces that one device has.
+    """
+
+    def __init__(self, one: Pass, shapes: Sequence[Shape], padded: Mapping[int, int], devices: int) -> None:
+        self._one, self._devices = one, devices
+        self._owners = [self._owners_of(part, shapes) for part in one.parts]
+        self.thin: Shard | None = None
         self.reads = [
-            self._shard([part.reads[i] for part in one.parts], shape)
+            self._shard([part.reads[i] for part in one.parts], shape, lambda axis, i=i: padded.get(i) == axis)  # type: ignore[misc]
             for i, shape in enumerate(shapes)
         ]
         self.writes = [
-            self._shard([part.writes[i].frame for part in one.parts], canvas.shape)
-            if canvas.image
-            else None
+            None
+            if canvas.role is Role.STATISTIC
+            else self._shard([part.writes[i].frame for part in one.parts], canvas.shape, lambda _, c=canvas: c.role is Role.SCRATCH)  # type: ignore[misc]
             for i, canvas in enumerate(one.canvases)
         ]
+        self._canvas_shapes = list(map(_shapes_of_pieces, (c.shape for c in one.canvases), self.writes))
+        # Sums stay wide until the neighbours' shares are in.
+        canvases = [Canvas(shape) for shape in _joined(self._canvas_shapes)]
+        self.local = Pass(list(map(self._local, one.parts, self._owners)), canvases, one.tiles_per_step)
 
-    def _owners(self, span: Span | None, shape: Sequence[int]) -> np.ndarray:
+    def _owners_of(self, part: Part, shapes: Sequence[Shape]) -> np.ndarray:
+        if part.evenly_spread:
+            return np.arange(part.grid[0]) * self._devices // part.grid[0]
+        span = part.reads[0][0]
         assert span is not None
-        starts, stops = _clipped(span, shape)
-        return np.minimum(
-            (starts + stops - 1) * self.devices // (2 * shape[span.axis]), self.devices - 1
-        )
+        starts, stops = _clipped(span, shapes[0])
+        return np.minimum((starts + stops - 1) * self._devices // (2 * shapes[0][span.axis]), self._devices - 1)
 
-    def _shard(self, frames: Sequence[Frame], shape: Sequence[int]) -> Shard | None:
+    def _shard(self, frames: Sequence[Frame], shape: Shape, can_pad: Callable[[int], bool]) -> Shard | None:
         spans = [span for frame in frames if (span := frame[0])]
-        if not spans or shape[spans[0].axis] % self.devices:
+        if not spans or (shape[spans[0].axis] % self._devices and not can_pad(spans[0].axis)):
             return None
-        length, low, high = shape[spans[0].axis] // self.devices, 0, 0
-        for span, owners in zip(spans, self.owners, strict=True):
+        length, low, high = ceil_div(shape[spans[0].axis], self._devices), 0, 0
+        for span, owners in zip(spans, self._owners, strict=True):
             starts, stops = _clipped(span, shape) - owners * length
             low, high = max(low, -starts.min()), max(high, stops.max() - length)
-        return Shard(spans[0].axis, length, int(low), int(high))
-
-    @property
-    def thin(self) -> Shard | None:
-        """A shard whose margin is more than its neighbour has, if there is one."""
-        shards = filter(None, (*self.reads, *self.writes))
-        return next((shard for shard in shards if max(shard.low, shard.high) > shard.length), None)
+        shard = Shard(spans[0].axis, length, int(low), int(high))
+        if max(low, high) <= length:
+            return shard
+        self.thin = self.thin or shard
+        return None
 
     def _local(self, part: Part, owners: np.ndarray) -> Part:
         def frames(frame: Frame, shard: Shard | None) -> list[Frame]:
@@ -104,25 +119,33 @@ class Split:
 
         return dataclasses.replace(part, reads=_joined(reads), writes=_joined(writes), fn=fn)
 
-    def run(self, inputs: Sequence[Array], step: int | None, name: str) -> list[Array]:
-        bounds = np.array([owners.searchsorted(range(self.devices + 1)) for owners in self.owners])
+    def local_types(self, types: Sequence[ShapedArray]) -> list[ShapedArray]:
+        pairs = zip(types, self.reads, strict=True)
+        return [t.update(shape=shape) for t, shard in pairs for shape in _shapes_of_pieces(t.shape, shard)]
+
+    def run(self, routes: Sequence[Route], bodies: Sequence[Body], inputs: Sequence[Array], name: str) -> list[Array]:
+        """The steps of the `local` pass, on one device's shards."""
+        bounds = np.array([owners.searchsorted(range(self._devices + 1)) for owners in self._owners])
         rows = lax.dynamic_slice_in_dim(bounds.astype(np.int32), lax.axis_index(name), 2, 1)
         operands = [
             _with_margins(x, s, name) if s else [x] for x, s in zip(inputs, self.reads, strict=True)
         ]
-        pairs = list(zip(self.one.canvases, self.writes, strict=True))
-        shapes = [
-            [resized(c.shape, [s.axis], [p.size]) for p in s.pieces] if s else [c.shape]
-            for c, s in pairs
-        ]
-        # Sums stay wide until the neighbours' shares are in.
-        canvases = [Canvas(shape, None, True) for shape in _joined(shapes)]
-        local = Pass(list(map(self._local, self.one.parts, self.owners)), canvases)
-        totals = _grouped(local.run(_joined(operands), step, rows), shapes)
+        shapes = _joined(self._canvas_shapes)
+        handed_on = [sum(map(len, operands[:i])) for i in self._one.handed_on]
+        results = sweep(routes, bodies, _joined(operands), shapes, rows=rows, handed_on=handed_on)
+        totals = zip(self._one.canvases, self.writes, _grouped(results, self._canvas_shapes), strict=True)
         return [
-            canvas.settled(_with_spill(group, shard, name) if shard else lax.psum(group[0], name))
-            for (canvas, shard), group in zip(pairs, totals, strict=True)
-        ]
+            canvas.settled(_with_spill(group, shard, name) if shard else _summed(group[0], name))
+            for canvas, shard, group in totals
+        ] + results[len(shapes) :]
+
+
+def _summed(x: Array, name: str) -> Array:
+    return lax.psum(x, name).astype(x.dtype)  # Booleans come back as counts.
+
+
+def _shapes_of_pieces(shape: Shape, shard: Shard | None) -> list[Shape]:
+    return [resized(shape, [shard.axis], [piece.size]) for piece in shard.pieces] if shard else [shape]
 
 
 def _clipped(span: Span, shape: Sequence[int]) -> np.ndarray:

@@ -24,23 +24,21 @@ class Finished(NamedTuple):
     finish: Finish | None
 
 
-def finished_outputs(
-    finish: Any, job: Job, has_aux: bool, spatial: Sequence[bool]
-) -> tuple[PyTreeDef, list[Finished]]:
+def finished_outputs(finish: Any, job: Job, has_aux: bool) -> tuple[PyTreeDef, list[Finished]]:
     """The tree of the output, without its aux, and its leaves after `finish`.
 
-    A lone `finish` is for the leaves that are `spatial`, or for all of them if none is.
+    A lone `finish` is for the leaves that have tiled axes, or for all of them if none has.
     """
     tree = job.tree.children()[0] if has_aux else job.tree
     if finish is None or callable(finish):
-        spatial = spatial[: tree.num_leaves]
+        spatial = [result.spatial for result in job.results[: tree.num_leaves]]
         functions = [finish if has_axes or not any(spatial) else None for has_axes in spatial]
     else:
         functions = _one_for_each(finish, tree)
     leaves = []
-    for function, canvas, out_dims in zip(functions, job.results, job.out_dims, strict=False):
-        dims = [dim for dim in out_dims if dim is not None]
-        same = Finished(canvas.shape, canvas.dtype, {dim: dim for dim in dims}, None)
+    for function, result in zip(functions, job.results, strict=False):
+        dims = [dim for dim in result.dims if dim is not None]
+        same = Finished(result.type.shape, result.type.dtype, {dim: dim for dim in dims}, None)
         leaves.append(_after(function, same, dims) if function else same)
     return tree, leaves
 

@@ -18,7 +18,8 @@ from tilepool.execute.streaming.ends import Reader, Writer
 from tilepool.execute.streaming.panels import panels
 from tilepool.execute.streaming.source import Source
 from tilepool.loop.frames import is_shared, region
-from tilepool.loop.passes import Canvas, Part, Pass
+from tilepool.loop.passes import Canvas, Part, Pass, Role
+from tilepool.xla.internals import ShapedArray, eval_jaxpr
 
 # Two steps run at once, because one seldom keeps every core of a CPU busy.
 _THREADS = {"read": 1, "compute": 2, "write": 1}
@@ -34,7 +35,7 @@ class Tile(NamedTuple):
 
 def with_weights(one: Pass) -> Pass:
     """The pass, with a further canvas per image for the weights of the tiles that did run."""
-    images = [i for i, canvas in enumerate(one.canvases) if canvas.image]
+    images = [i for i, canvas in enumerate(one.canvases) if canvas.role is Role.OUTPUT]
 
     def extended(part: Part) -> Part:
         def fn(index: Any, *tiles: Any) -> list[Any]:
@@ -50,14 +51,14 @@ def with_weights(one: Pass) -> Pass:
         )
 
     canvases = [*one.canvases, *(one.canvases[i] for i in images)]
-    return Pass([extended(part) for part in one.parts], canvases)
+    return one._replace(parts=[extended(part) for part in one.parts], canvases=canvases)
 
 
 def _compiled(body: Callable[..., Any], *example: Any) -> Callable[..., Any]:
     """`body` compiled, with the weights that it closes over as arguments, not as constants."""
     closed = jax.make_jaxpr(body)(*example)
     weights = jax.device_put(closed.consts)
-    step = jax.jit(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))
+    step = jax.jit(functools.partial(eval_jaxpr, closed.jaxpr))
     executable = step.lower(weights, *example).compile()
     return lambda *arguments: jax.device_get(executable(weights, *arguments))
 
@@ -74,29 +75,25 @@ class Pipeline:
     def __init__(
         self,
         one: Pass,
-        sources: Sequence[tuple[Source, jax.core.ShapedArray]],
+        sources: Sequence[Source],
         destinations: dict[int, Callable[..., Writer]],
-        step: int | None,
         skip: Callable[[list[np.ndarray]], Any] | None,
         needs_every_tile: bool,
     ) -> None:
         self.skip, self.needs_every_tile = skip if destinations else None, needs_every_tile
         self.canvases: Sequence[Canvas] = one.canvases
         running = with_weights(one) if self.skip else one
-        self.routes, self.bodies = running.steps([leaf for _, leaf in sources], step)
+        self.routes, self.bodies = running.steps([ShapedArray(s.shape, s.dtype) for s in sources])
         self.readers = [
             Reader(source, [route.reads[i] for route in self.routes])
-            for i, (source, _) in enumerate(sources)
+            for i, source in enumerate(sources)
         ]
         self.writers = {
             i: make(one.canvases[i], [route.writes[i] for route in self.routes])
             for i, make in destinations.items()
         }
-        self.kept = {
-            i: np.zeros(c.shape, c.dtype)
-            for i, c in enumerate(one.canvases)
-            if i not in destinations
-        }
+        self._to_keep = [i for i in range(len(one.canvases)) if i not in destinations]
+        self.kept = {i: np.zeros(c.shape, c.dtype) for i in self._to_keep if (c := one.canvases[i]).dtype}
         self._steps: dict[int, Callable[..., Any]] = {}
         self._stopped = threading.Event()
 
@@ -108,7 +105,7 @@ class Pipeline:
             arrays = [reader.tile(part, index) for reader in self.readers]
             counted = all(i in tiles_along for i, tiles_along in zip(index, own, strict=True))
             skipped = bool(self.skip and self.skip(arrays))
-            needed = not skipped or (self.needs_every_tile and bool(self.kept))
+            needed = not skipped or (self.needs_every_tile and bool(self._to_keep))
             tiles.append(Tile(index, counted, skipped, arrays if needed else None))
             room -= needed
             if not room or self._stopped.is_set() or len(tiles) == 64 * self.routes[part].step:
@@ -136,8 +133,10 @@ class Pipeline:
             if self._stopped.is_set():
                 return
             pieces = () if tile.arrays is None else next(computed)
-            for i, total in self.kept.items() if pieces and tile.counted else ():
-                total[region(frames[i], tile.place, total.ndim)] += pieces[i]
+            for i in self._to_keep if pieces and tile.counted else ():
+                if i not in self.kept:
+                    self.kept[i] = np.zeros(self.canvases[i].shape, pieces[i].dtype)
+                self.kept[i][region(frames[i], tile.place, pieces[i].ndim)] += pieces[i]
             weights = pieces[len(self.canvases) :]
             for n, (i, writer) in enumerate(self.writers.items()):
                 writer.add(
@@ -145,7 +144,7 @@ class Pipeline:
                 )
             advance(int(tile.counted))
 
-    def run(self, advance: Callable[[int], Any]) -> list[Any]:
+    def run(self, advance: Callable[[int], Any]) -> dict[int, np.ndarray]:
         """Run every tile, and return the canvases that are kept in memory."""
         pools = {name: _pool(name, threads) for name, threads in _THREADS.items()}
         grids, writers = [route.grid for route in self.routes], list(self.writers.values())
@@ -156,7 +155,7 @@ class Pipeline:
             self._stopped.set()
             for pool in pools.values():
                 pool.shutdown(cancel_futures=True)
-        return [jax.device_put(self.kept.get(i)) for i in range(len(self.canvases))]
+        return self.kept
 
     def _flow(self, part: int, own: Panel, indices: Any, pools: Any, advance: Any) -> None:
         read = functools.partial(pools["read"].submit, self._read, part, own, indices)

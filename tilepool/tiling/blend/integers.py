@@ -29,7 +29,7 @@ def canvas_of_sums(output: Canvas) -> Canvas:
     if not _is_whole(output.dtype):
         return output
     digits = _Digits(output.dtype)
-    return Canvas((*output.shape, 1 + digits.count), digits.unsigned, True, digits.mean)
+    return output._replace(shape=(*output.shape, 1 + digits.count), dtype=digits.unsigned, decode=digits.mean)
 
 
 def with_whole_weights(part: Part, dtypes: Sequence[np.dtype]) -> Part:

@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from jax.core import ShapedArray
-
 from tilepool.tiling.independent import outputs_line_up
 from tilepool.tiling.subnet import Subnet, Trace
+from tilepool.xla.internals import ShapedArray
 
 # Every likely stride divides this, so growing a tile by it grows each output by a whole number.
 _MULTIPLE_OF_STRIDES = 2**10 * 3**2 * 5 * 7

@@ -19,6 +19,7 @@ from tilepool.tiling.blend.grid import Grid
 from tilepool.tiling.blend.scales import Scaling
 from tilepool.tiling.blend.weights import PROFILES, Shares, first_gap
 from tilepool.tiling.independent import Block, blocks, independent_tiles, single_pass
+from tilepool.tiling.limits import Limits
 from tilepool.tiling.subnet import Subnet
 
 
@@ -77,7 +78,7 @@ class Blend:
     def __hash__(self) -> int:
         return hash(self._key())
 
-    def lay(self, subnet: Subnet, shards: int) -> Job:
+    def lay(self, subnet: Subnet, limits: Limits) -> Job:
         overlaps = arguments.per_axis("overlap", self.overlap, len(subnet.axes))
         subnet.require_whole_pixels("tile_shape", subnet.tile_shape)
         scaling = Scaling(subnet, arguments.per_axis("scale", self.scale, len(subnet.axes)))
@@ -94,6 +95,8 @@ class Blend:
             self._require_cover(subnet, frame, shape)
             shares.append(Shares(self.window, frame, grid.trace.types[i].dtype))
         return single_pass(
+            subnet,
+            limits,
             grid.trace,
             [_weighted_tiles(subnet, grid, block, shares) for block in blocks(grid.runs)],
             shapes,

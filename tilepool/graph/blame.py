@@ -1,0 +1,44 @@
+"""Names a node as its author knows it: the operation, and its line in their code."""
+
+import functools
+import os
+import sysconfig
+
+from tilepool.graph.nodes import Node
+from tilepool.xla.equations import Kind, body_of, is_jaxs_own, kind_of
+from tilepool.xla.internals import JaxprEqn
+
+_TILEPOOL = os.path.dirname(os.path.dirname(__file__))
+_LIBRARIES = ("tilepool", "jax", "flax", "equinox", "einops", "jaxtyping", "keras", "torch", "torchax")
+
+
+@functools.cache
+def is_library(path: str) -> bool:
+    _, installed, rest = path.rpartition("-packages" + os.sep)
+    if installed:
+        return rest.split(os.sep)[0] in _LIBRARIES
+    return path.startswith((_TILEPOOL + os.sep, sysconfig.get_path("stdlib"), "<frozen"))
+
+
+def _is_jaxs_function(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "jit" and is_jaxs_own(body_of(eqn))
+
+
+def blame(node: Node) -> str:
+    """Such as "sort in percentile at model.py:41"."""
+    eqns, name = node.origin.eqns, node.name
+    if "call" in node.params:
+        name = getattr(node.params["call"], "name", name)
+    elif eqns and kind_of(eqns[-1]) in (Kind.CUSTOM_JVP, Kind.CUSTOM_VJP):
+        name = "the custom derivative"
+    # A library's jitted function is traced once, so the lines inside it may be another caller's.
+    outermost = next((i for i, eqn in enumerate(eqns) if _is_jaxs_function(eqn)), None)
+    if outermost is not None:
+        eqns, function = eqns[: outermost + 1], eqns[outermost].params["name"].strip("_")
+        name = name if function == name else f"{name} in {function}"
+    for eqn in reversed(eqns):
+        traceback = eqn.source_info.traceback
+        for frame in traceback.frames if traceback else ():
+            if not is_library(frame.file_name):
+                return f"{name} at {os.path.basename(frame.file_name)}:{frame.line_num}"
+    return name

@@ -1,0 +1,62 @@
+"""Operations that tilepool keeps in one piece while it reads a network.
+
+A pooling call is then one node, which carries all that is needed to run it at another size.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol
+
+import jax
+from jax import Array
+from jax.typing import ArrayLike
+
+from tilepool.xla.expansions import jvp_through, transpose_through
+from tilepool.xla.internals import Primitive, ShapedArray, lower_as, teach_transforms
+
+# Part of JAX's cache keys, so that a trace made for reading is never taken for another.
+being_read = jax.make_user_context(False)
+
+
+class Call(Protocol):
+    """Equal calls compute the same. Axes count from the back, so a batch can go in front."""
+
+    kind: ClassVar[str]  # The name of its node.
+
+    def __call__(self, *operands: Array) -> Sequence[Array]: ...
+
+
+call_p = Primitive("tilepool_call")
+call_p.multiple_results = True
+
+
+def in_one_piece(call: Call, *operands: ArrayLike) -> Sequence[Array]:
+    """`call(*operands)`, as a single equation if a network is being read."""
+    return call_p.bind(*operands, call=call) if being_read.value else call(*operands)  # type: ignore[arg-type]
+
+
+def apply_call(*operands: Array, call: Call) -> Sequence[Array]:
+    return call(*operands)
+
+
+def _types(*operands: ShapedArray, call: Call) -> list[ShapedArray]:
+    return jax.make_jaxpr(functools.partial(apply_call, call=call))(*operands).out_avals
+
+
+def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[int | None], call: Call) -> Any:
+    batched = any(dim is not None for dim in dims)
+    if batched:
+        operands = jax.vmap(lambda *arrays: arrays, in_axes=tuple(dims))(*operands)
+    results = call_p.bind(*operands, call=call)
+    return results, [0 if batched else None] * len(results)
+
+
+call_p.def_impl(apply_call)
+call_p.def_abstract_eval(_types)
+lower_as(call_p, apply_call)
+teach_transforms(
+    call_p,
+    jvp=lambda primals, tangents, call: jvp_through(call, primals, tangents),
+    transpose=lambda cotangents, *operands, call: transpose_through(call, cotangents, operands),
+    batch=_batch,
+)

@@ -1,0 +1,138 @@
+"""Values, the nodes that compute them, and walks over both."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from tilepool.geometry.shapes import Shape
+from tilepool.xla.internals import JaxprEqn, ShapedArray
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Value:
+    aval: ShapedArray
+    producer: "Node | None" = None
+    constant: ArrayLike | None = None
+    static: bool = False  # Whether it follows from constants alone, so that a plan can look at it.
+    from_image: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return getattr(self.aval, "shape", ())  # A token has none.
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.aval.dtype
+
+    @property
+    def inexact(self) -> bool:
+        return isinstance(self.aval, ShapedArray) and jnp.issubdtype(self.dtype, jnp.inexact)
+
+    @property
+    def size(self) -> int:
+        """The elements on one device. A symbolic length counts as 1."""
+        shape = self.shape
+        if shape and any(self.aval.sharding.spec):
+            shape = self.aval.sharding.shard_shape(shape)
+        return math.prod(n for n in shape if isinstance(n, int))
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize if self.shape else 0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """The inside of a `jax.checkpoint`."""
+
+    policy: Callable[..., bool] | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Branch:
+    """The inside of a `lax.cond`'s branch, which runs only where `index` equals `number`."""
+
+    index: Value
+    number: int
+
+
+Scope: TypeAlias = Checkpoint | Branch
+
+
+class Origin(NamedTuple):
+    """Where a node stood in the jaxpr, before its calls were inlined. Outermost come first."""
+
+    eqns: tuple[JaxprEqn, ...] = ()
+    scopes: tuple[Scope, ...] = ()
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    """One operation. `apply(*operands, **params)` gives a list of results.
+
+    A function with a custom derivative is one node, whose `inner` nodes are its derivative rule.
+    """
+
+    name: str
+    params: Mapping[str, Any]
+    inputs: list[Value]
+    outputs: list[Value]
+    apply: Callable[..., Sequence[Array]]
+    origin: Origin
+    effectful: bool = False
+    inner: "list[Node] | None" = None
+    memo: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def reads(self) -> list[Value]:
+        """Its inputs, and whatever decides whether it runs."""
+        scopes = self.origin.scopes
+        if not scopes:
+            return self.inputs
+        return self.inputs + [scope.index for scope in scopes if isinstance(scope, Branch)]
+
+    def run(self, *operands: ArrayLike, **changed_params: Any) -> Sequence[Array]:
+        return self.apply(*operands, **{**self.params, **changed_params})
+
+
+class Graph(NamedTuple):
+    inputs: list[Value]
+    nodes: list[Node]  # Each comes after those that it reads.
+    outputs: list[Value]
+
+
+def leaves(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, with each custom derivative replaced by its inner nodes."""
+    for node in nodes:
+        yield from [node] if node.inner is None else leaves(node.inner)
+
+
+def ancestors(values: Iterable[Value], known: Container[Value] = ()) -> list[Node]:
+    """The nodes that compute `values` from the `known` ones, each after those that it reads."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    pending: list[Value | Node] = list(values)[::-1]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Node):
+            order.append(item)
+        elif (node := item.producer) and node not in seen and item not in known:
+            seen.add(node)
+            pending += [node, *node.reads[::-1]]
+    return order
+
+
+def pruned(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
+    """Those of `nodes` that have effects or that `outputs` need."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if node.effectful or not needed.isdisjoint(node.outputs):
+            kept.append(node)
+            needed.update(node.reads)
+    return kept[::-1]

@@ -1,0 +1,153 @@
+"""Pooling as the graph has it: one node for short windows, and plain operations for the rest."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from tilepool.arrays import MAX, SUM, Monoid, along, take
+from tilepool.geometry.windows import Windows
+from tilepool.graph.calls import in_one_piece
+
+_MOST_SEPARATE_BINS = 16
+_SHORTEST_LONG_BIN = 64
+_SHORTEST_LONE_BIN = 9
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooling:
+    """`kernel(windows, *settings, *operands)`, with the windows laid over operands of any length.
+
+    Operands may be None. The last `per_window` of them have one element for each window.
+    """
+
+    kind: ClassVar[str] = "pooling"
+    name: str
+    kernel: Callable[..., Any]
+    windows: tuple[Windows, ...]
+    settings: tuple[Hashable, ...]
+    given: tuple[bool, ...]  # Which operands are not None.
+    per_window: int = 0
+    # A mirrored border reads this many elements before a window.
+    mirrored: tuple[int, ...] | None = None
+    # The lengths of the axes over which a second result gives flat indices.
+    plane: tuple[int, ...] | None = None
+
+    def __call__(self, *operands: Array) -> Sequence[Array]:
+        shape, arrays = operands[0].shape, iter(operands)
+        windows = tuple(w.over(w.axis % len(shape), shape[w.axis]) for w in self.windows)
+        given = [next(arrays) if is_given else None for is_given in self.given]
+        results = self.kernel(windows, *self.settings, *given)
+        return list(results) if isinstance(results, tuple) else [results]
+
+
+def pooled(
+    name: str,
+    kernel: Callable[..., Any],
+    windows: Sequence[Windows],
+    settings: tuple[Hashable, ...],
+    operands: Sequence[Array | None],
+    **fields: Any,
+) -> Sequence[Array]:
+    """Run a kernel on operands of one rank, which end where the windows' `length` does."""
+    arrays = [x for x in operands if x is not None]
+    from_back = tuple(dataclasses.replace(w, axis=w.axis - arrays[0].ndim) for w in windows)
+    given = tuple(x is not None for x in operands)
+    return in_one_piece(Pooling(name, kernel, from_back, settings, given, **fields), *arrays)
+
+
+def are_few_and_long(count: int, size: int) -> bool:
+    """Whether such windows are better summed across tiles than held by one."""
+    shortest = _SHORTEST_LONE_BIN if count == 1 else _SHORTEST_LONG_BIN
+    return count <= _MOST_SEPARATE_BINS and size >= shortest
+
+
+def first_extreme(
+    monoid: Monoid, values: Array, labels: Array, present: ArrayLike, axis: int
+) -> tuple[Array, Array]:
+    """The extreme of the values that are present, or a NaN, and its label. The least label wins."""
+    identity, nobody = monoid.identity(values.dtype), jnp.iinfo(labels.dtype).max
+    is_nan = present & (values != values)
+    numbers = jnp.where(present & ~is_nan, lax.stop_gradient(values), identity)
+    best = (jnp.max if monoid is MAX else jnp.min)(numbers, axis, keepdims=True)
+    wins = jnp.where(is_nan.any(axis, keepdims=True), is_nan, present & (numbers == best))
+    label = jnp.where(wins, labels, nobody).min(axis, keepdims=True)
+    chosen = jnp.where(wins & (labels == label), values, np.zeros((), values.dtype))
+    value = jnp.where(label == nobody, identity, chosen.sum(axis, values.dtype, keepdims=True))
+    return value, label
+
+
+@dataclasses.dataclass(frozen=True)
+class Winner:
+    """The extreme along an axis, which keeps length 1. Only the first of a tie gets a gradient."""
+
+    kind: ClassVar[str] = "winner"
+    monoid: Monoid
+    axis: int
+
+    def __call__(self, x: Array, present: Array) -> Sequence[Array]:
+        labels = lax.broadcasted_iota(np.int32, x.shape, x.ndim + self.axis)
+        return first_extreme(self.monoid, x, labels, present, self.axis)[:1]
+
+
+def reduce_bins(
+    monoid: Monoid, x: Array, axis: int, starts: np.ndarray, stops: np.ndarray
+) -> Array:
+    """Reduce `x` from each of `starts` to its stop, along one axis."""
+    length, size = x.shape[axis], int((stops - starts).max())
+    if not are_few_and_long(len(starts), size):
+        taps = starts[:, None] + np.arange(size)
+        return reduce_taps(monoid, x, axis, taps, (taps >= 0) & (taps < stops[:, None]))
+    positions, results = along(axis, x.ndim, jnp.arange(length)), []
+    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+        present = (positions >= start) & (positions < stop)
+        if monoid is SUM:
+            results.append(_sum_of(x, present, axis))
+        else:
+            results += in_one_piece(Winner(monoid, axis - x.ndim), x, present)
+    return jnp.concatenate(results, axis)
+
+
+def reduce_taps(monoid: Monoid, x: Array, axis: int, taps: np.ndarray, present: ArrayLike) -> Array:
+    """Reduce the positions in each row of `taps` that are `present`."""
+    values, others = take(x, taps, axis), [*range(axis), *range(axis + 2, x.ndim + 1)]
+    present = jnp.expand_dims(present & (taps < x.shape[axis]), others)
+    if monoid is SUM:
+        return _sum_of(values, present, axis + 1).squeeze(axis + 1)
+    labels = along(axis + 1, values.ndim, jnp.arange(taps.shape[1]))
+    return first_extreme(monoid, values, labels, present, axis + 1)[0].squeeze(axis + 1)
+
+
+def _sum_of(x: Array, present: Array, axis: int) -> Array:
+    return jnp.where(present, x, np.zeros((), x.dtype)).sum(axis, x.dtype, keepdims=True)
+
+
+def unpooled(values: Array, indices: Array, pooling: Pooling) -> Array:
+    """Undo a max pooling: each position looks for its index among the windows that lie over it."""
+    assert pooling.plane is not None
+    axes = [w.axis % values.ndim for w in pooling.windows]
+    shape = [dict(zip(axes, pooling.plane, strict=True)).get(a, 1) for a in range(values.ndim)]
+    labels = lax.iota(indices.dtype, math.prod(shape)).reshape(shape)
+    candidates = map(_windows_over, pooling.windows, pooling.plane)
+    result: Any = np.zeros((), values.dtype)
+    for choice in itertools.product(*candidates):  # In order, so that the last repeat stays.
+        value, index = values, indices
+        for axis, windows in zip(axes, choice, strict=True):
+            value, index = take(value, windows, axis), take(index, windows, axis)
+        result = jnp.where(index == labels, value, result)
+    return result
+
+
+def _windows_over(w: Windows, length: int) -> np.ndarray:
+    """Row i has the i-th window over each position, or its last."""
+    starts, positions = w.starts(np.arange(w.count)), np.arange(length)
+    first = np.searchsorted(starts + w.extent, positions, "right")
+    last = np.searchsorted(starts, positions, "right") - 1
+    depth = max(0, (last - first).max()) + 1
+    return np.minimum(first + np.arange(depth)[:, None], last).clip(0, w.count - 1)

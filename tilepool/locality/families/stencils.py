@@ -1,0 +1,76 @@
+"""Primitives in which each output reads a few neighbours: convolutions, pooling and resampling."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+
+from jax import Array
+
+from tilepool.geometry.link import Link, Table
+from tilepool.graph.nodes import Node
+from tilepool.locality.rules import Path, Site, emitter, kept, rule
+
+
+@rule("conv_general_dilated")
+def _convolution(node: Node) -> Iterable[Path]:
+    params = node.params
+    image, kernel, out = params["dimension_numbers"]
+    if params["batch_group_count"] == 1:
+        yield Path(0, image[0], out[0])
+    for i, stride in enumerate(params["window_strides"]):
+        extent = params["rhs_dilation"][i] * (node.inputs[1].shape[kernel[2 + i]] - 1) + 1
+        link = Link.window(extent, stride, -params["padding"][i][0], params["lhs_dilation"][i])
+        yield Path(0, image[2 + i], out[2 + i], link)
+
+
+@rule("reduce_window", "reduce_window_sum", "reduce_window_max", "reduce_window_min")
+@rule("select_and_gather_add")
+def _windows(node: Node) -> Iterable[Path]:
+    params = node.params
+    for dim, size in enumerate(params["window_dimensions"]):
+        extent = params["window_dilation"][dim] * (size - 1) + 1
+        start, spacing = -params["padding"][dim][0], params["base_dilation"][dim]
+        link = Link.window(extent, params["window_strides"][dim], start, spacing)
+        yield from (Path(i, dim, dim, link) for i, value in enumerate(node.inputs) if value.shape)
+
+
+@rule("select_and_scatter_add")
+def _unpooled_axes(node: Node) -> Iterable[Path]:
+    params = node.params
+    axes = zip(params["window_dimensions"], params["window_strides"], params["padding"], strict=True)
+    return kept(node, but=[dim for dim, axis in enumerate(axes) if axis != (1, 1, (0, 0))])
+
+
+@rule("pooling")
+def _pooling(node: Node) -> Iterable[Path]:
+    call, rank = node.params["call"], len(node.outputs[0].shape)
+    links = {w.axis + rank: w.link for w in call.windows}
+    for dim, before in zip(links, call.mirrored or (), strict=False):
+        links[dim] = dataclasses.replace(links[dim], low=-before)
+    per_input = len(node.inputs) - call.per_window
+    yield from kept(node, range(per_input), but=links)
+    yield from kept(node, range(per_input, len(node.inputs)))
+    yield from (Path(i, dim, dim, link) for i in range(per_input) for dim, link in links.items())
+
+
+@rule("unpooling")
+def _unpooling(node: Node) -> Iterable[Path]:
+    rank = len(node.outputs[0].shape)
+    return kept(node, but=[axis + rank for axis in node.params["call"].axes])
+
+
+@rule("banded")
+def _banded(node: Node) -> Iterable[Path]:
+    band, shape = node.params["call"], node.inputs[0].shape
+    dim = band.axis + len(shape)
+    yield from kept(node, but=[dim])
+    yield Path(0, dim, dim, Table(band.first, band.last, Fraction(shape[dim], len(band.first))))
+
+
+@emitter("banded")
+def _band_between_windows(site: Site) -> Sequence[Array]:
+    band, (x,), (source,) = site.node.params["call"], site.arrays, site.operands
+    dim = band.axis + x.ndim
+    # Zero weights would not stop a NaN.
+    x = source.masked(x, 0, [source.axis_on(dim)])
+    return [band.between(x, source.coordinates(dim), site.result.coordinates(dim))]

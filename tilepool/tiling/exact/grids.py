@@ -1,0 +1,187 @@
+"""The grids that a stage could have, from the cheapest to the smallest, and what each costs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilepool.geometry.link import ceil_div
+from tilepool.graph.nodes import Node, Value
+from tilepool.locality.families.reductions import REDUCERS
+from tilepool.locality.needs import AxisNeeds, Source
+from tilepool.tiling.footprint import Footprint, bytes_in_use, primal_leaves
+from tilepool.tiling.limits import Limits
+from tilepool.tiling.exact.stage import Division, Stage
+
+_GROWTH = 1.12  # From one count of tiles to the next that is tried.
+# In arithmetic operations: what a turn of the loop costs, and in positions: what a row costs.
+_WORK_PER_TILE = 2e5
+_POSITIONS_PER_ROW = 16
+_ELEMENTS_OF_PARTIAL_SUMS = 2**18
+
+
+class Estimate(NamedTuple):
+    counts: tuple[int, ...]
+    work: float
+    cost: float  # The work, and what the loop adds to it.
+    tile_memory: float
+    other_memory: float  # For the parts of statistics, and for what devices exchange.
+
+
+class _AxisShares(NamedTuple):
+    """For each count of tiles along an axis, a row with the share of each source that a tile has."""
+
+    counts: np.ndarray
+    held: np.ndarray
+    computed: np.ndarray
+    whole: np.ndarray  # 1 for a source that is needed whole.
+    longest_read: np.ndarray  # Of the image, in its pixels.
+    exchanged: np.ndarray  # Bytes that a device gets from the others.
+
+
+class Grids:
+    def __init__(self, stage: Stage, limits: Limits) -> None:
+        self.stage, self.limits = stage, limits
+        self._footprint = Footprint(list(primal_leaves(stage.nodes)), stage.targets, limits.gradient)
+        self.images = [value for value in stage.reads if value.from_image and not value.producer]
+        self._tried = [self._probed(a) for a in range(len(stage.placements))]
+        self._found: list[Estimate] = []
+        self._search = self._smaller_and_smaller()
+
+    def __iter__(self) -> Iterator[Estimate]:
+        yield from self._found
+        for estimate in self._search:
+            self._found.append(estimate)
+            yield estimate
+
+    def exactly(self, divisions: Sequence[Division]) -> Estimate:
+        """The estimate from every tile of a grid, where the others look at a few."""
+        shares = []
+        for a, division in enumerate(divisions):
+            layout = self.stage.lay_all(a, division)
+            tiles = np.arange(division.count)[None]
+            shares.append(self._shares(a, np.array([division.count]), tiles, layout and layout.needs))
+        return self._estimate(shares, [0] * len(shares))
+
+    def fewest(self, a: int) -> int:
+        """The least count of tiles that is tried along an axis."""
+        return int(self._tried[a].counts[0])
+
+    def longest_read(self, a: int, needs: AxisNeeds) -> np.ndarray | int:
+        reads = self.stage.windows_read(a, needs, self.images)
+        return np.max([need.sizes * float(step) for need, step in reads], 0) if reads else 0
+
+    def _probed(self, a: int) -> _AxisShares:
+        """The counts that are allowed along an axis, each judged by four of its tiles."""
+        most, devices = self.stage.most_tiles(a), self.limits.devices if a == 0 else 1
+        ladder = _GROWTH ** np.arange(math.ceil(math.log(ceil_div(most, devices), _GROWTH)))
+        counts = np.unique([*ladder.round().astype(int), ceil_div(most, devices)])
+        counts = counts * devices if most > 1 else counts
+        tiles = np.stack([0 * counts, np.minimum(1, counts - 1), counts // 2, counts - 1], 1)
+        shares = self._shares(a, counts, tiles, self.stage.lay(a, counts, tiles).needs if most > 1 else None)
+        if not self.limits.tile_shape or most == 1:
+            return shares
+        allowed = shares.longest_read <= self.limits.tile_shape[a]
+        return _AxisShares(*(column[allowed] for column in shares))
+
+    def _shares(self, a: int, counts: np.ndarray, tiles: np.ndarray, needs: AxisNeeds | None) -> _AxisShares:
+        sources, uncut = self._footprint.sources, counts == 1
+        held, computed, whole = np.ones((3, len(sources), len(counts)))
+        longest, exchanged = np.zeros((2, len(counts)))
+        if needs:
+            for number, source in enumerate(sources):
+                held[number], computed[number], whole[number] = _share(source, needs)
+            held[:, uncut] = computed[:, uncut] = whole[:, uncut] = 1
+            longest += self.longest_read(a, needs)
+            longest[uncut & (longest > 0)] = self.stage.outline.axes[a].length
+        if a == 0 and self.limits.devices > 1:
+            exchanged += self._exchanged(needs, tiles * self.limits.devices // counts[:, None])
+        return _AxisShares(counts, held.T.copy(), computed.T.copy(), whole.T.copy(), longest, exchanged)
+
+    def _exchanged(self, needs: AxisNeeds | None, owners: np.ndarray) -> np.ndarray | float:
+        """A device gets margins from its neighbours, or else the whole of a sharded value."""
+        total: np.ndarray | float = 0.0
+        for value in self.stage.reads:
+            if value not in self.stage.outline.images:
+                continue
+            for need in dict.fromkeys(needs.held.get(value, {}).values()) if needs else [None]:
+                share: np.ndarray | float = 1.0
+                if need:
+                    shard = ceil_div(need.track.length, self.limits.devices)
+                    beyond = np.maximum(owners * shard - need.first, need.stop - (owners + 1) * shard).max(1, initial=0)
+                    share = np.where(beyond > shard, 1, 4 * beyond / need.track.length)
+                total += share * value.nbytes * (1 + self.limits.gradient)
+        return total
+
+    def _estimate(self, shares: Sequence[_AxisShares], rows: Sequence[int]) -> Estimate:
+        chosen = [_AxisShares(*(column[row] for column in axis)) for axis, row in zip(shares, rows, strict=True)]
+        counts = tuple(int(axis.counts) for axis in chosen)
+        tiles = math.prod(counts)
+        held, computed, whole = (math.prod(getattr(axis, name) for axis in chosen) for name in ("held", "computed", "whole"))
+        work = tiles * float(self._footprint.work @ computed)
+        # Short rows make kernels slow, so of two equal grids the one that cuts the front wins.
+        rows_cost = _POSITIONS_PER_ROW * (counts[-1] - 1) / self.stage.outline.axes[-1].length
+        memory = self._footprint.peak(held, whole * (not self.limits.streamed))
+        other = sum(float(axis.exchanged) for axis in chosen) + self._partial_bytes(counts)
+        return Estimate(counts, work, work * (1 + rows_cost) + tiles * _WORK_PER_TILE, memory, other)
+
+    def _partial_bytes(self, counts: Sequence[int]) -> float:
+        statistics = {v.producer for v in self.stage.targets if v.producer in self.stage.outline.statistics}
+        return sum(
+            2 * math.prod(slots(self.stage, node, counts).values()) * REDUCERS[node.name].parts * 4 * node.outputs[0].size
+            for node in statistics
+            if node
+        )
+
+    def _smaller_and_smaller(self) -> Iterator[Estimate]:
+        """Each grid has one more step along the axis where that saves most memory for its cost."""
+        if not all(len(axis.counts) for axis in self._tried):
+            return
+        rows = [0] * len(self._tried)
+        current = self._estimate(self._tried, rows)
+        while True:
+            yield current
+            steps = [
+                [row + (a == b) for b, row in enumerate(rows)]
+                for a, axis in enumerate(self._tried)
+                if rows[a] + 1 < len(axis.counts)
+            ]
+            if not steps:
+                return
+            candidates = [(self._estimate(self._tried, step), step) for step in steps]
+            current, rows = min(candidates, key=lambda pair, now=current: _price(now, pair[0]))  # type: ignore[misc]
+
+
+def _price(current: Estimate, following: Estimate) -> tuple[bool, float]:
+    """What a step costs for the memory that it saves. One that saves none comes last."""
+    saving = math.log(current.tile_memory / following.tile_memory)
+    if saving < 1e-3:
+        return True, -saving
+    return False, math.log(following.cost / current.cost) / saving
+
+
+def _share(source: Source, needs: AxisNeeds) -> tuple[np.ndarray | float, np.ndarray | float, bool]:
+    """Of a source's windows together: what is held, what is computed, and whether one is whole."""
+    if isinstance(source, Value):
+        windows = list(dict.fromkeys(needs.held.get(source, {}).values()))
+    else:
+        windows = [demand.computed for demand in needs.demands.get(source, {}).values()]
+    shares = [need.shares if need else 1 for need in windows]
+    computed = shares[0] if len(shares) == 1 else sum(shares)
+    reduces = windows and windows[0] and windows[0].track.dim < 0
+    return 1 if reduces else computed, computed, None in windows
+
+
+def slots(stage: Stage, node: Node, counts: Sequence[int]) -> dict[int, int]:
+    """How many parts of a statistic are kept apart, along each axis that it reduces.
+
+    Sums lose fewer digits if they are added up in two rounds.
+    """
+    value = next(value for value in node.outputs if value in stage.targets)
+    placed = ((a, placements.get(value)) for a, placements in enumerate(stage.placements))
+    reduced = [a for a, placement in placed if counts[a] > 1 and placement and placement.track.dim < 0]
+    if not (reduced and REDUCERS[node.name].additive):
+        return {a: counts[a] for a in reduced}
+    most = max(1, int((_ELEMENTS_OF_PARTIAL_SUMS / max(1, value.size)) ** (1 / len(reduced))))
+    return {a: min(counts[a], most) for a in reduced}

@@ -1,0 +1,229 @@
+"""Runs a plan: each stage becomes a pass, and the values between them buffers."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from tilepool.execute.job import Buffer, Executor, Read
+from tilepool.geometry.shapes import Shape
+from tilepool.graph import running
+from tilepool.graph.nodes import Node, Value, ancestors
+from tilepool.locality.families.reductions import REDUCERS
+from tilepool.locality.patches import Place
+from tilepool.locality.tiles import INDEX, Partial, Patch, TileProgram
+from tilepool.locality.windows import Need, Needs, Window, view_of, whole_window, window_shape, windows_of
+from tilepool.loop.frames import Frame, Span, is_shared, tile_shape
+from tilepool.loop.passes import Canvas, Part, Pass, Role, Write, in_even_steps, tiles_to_keep_busy
+from tilepool.tiling.exact.grids import slots
+from tilepool.tiling.exact.plans import Plan, PlannedStage
+
+
+def run_plan(plan: Plan, executor: Executor, inputs: Sequence[Buffer]) -> list[Buffer]:
+    values = _Values(executor, dict(zip(plan.graph.inputs, inputs, strict=True)))
+    before: frozenset[Value] = frozenset()
+    for number, planned in enumerate(plan.stages):
+        if planned.direct:
+            values.run_whole(planned.stage.nodes, planned.stage.targets)
+        else:
+            read_later = {value for later in plan.stages[number + 1 :] for value in later.stage.reads}
+            _TiledStage(plan, planned).run(values, read_later if plan.limits.gradient else set())
+        values.free(before - planned.stored)
+        before = planned.stored
+    return [values.output(value) for value in plan.graph.outputs]
+
+
+class _Values:
+    """All that exists whole: as the executor's buffers, and as arrays once those are needed."""
+
+    def __init__(self, executor: Executor, inputs: dict[Value, Buffer]) -> None:
+        self.executor = executor
+        self.buffers = {value: buffer for value, buffer in inputs.items() if value.from_image}
+        self._arrays = {value: array for value, array in inputs.items() if not value.from_image}
+
+    def arrays(self, values: Sequence[Value]) -> list[Array]:
+        """Shared values are computed when they are first asked for."""
+        nodes = ancestors(values, self.buffers.keys() | self._arrays.keys())
+        made = [value for node in nodes for value in node.outputs]
+        self._evaluate(nodes, made)
+        return [self._array(value) for value in values]
+
+    def run_whole(self, nodes: Sequence[Node], targets: Sequence[Value]) -> None:
+        made = {value for node in nodes for value in node.outputs}
+        self.arrays([value for node in nodes for value in node.reads if value not in made])
+        self._evaluate(nodes, targets)
+
+    def _evaluate(self, nodes: Sequence[Node], kept: Sequence[Value]) -> None:
+        made = {value for node in nodes for value in node.outputs}
+        given = {v: self._array(v) for node in nodes for v in node.reads if v not in made}
+        results = running.run([running.whole(node) for node in nodes], given, kept)  # type: ignore[arg-type]
+        self._arrays.update(zip(kept, results, strict=True))
+
+    def _array(self, value: Value) -> Array:
+        if value in self.buffers:
+            return self.executor.whole(self.buffers[value], value.shape)
+        return running.look_up(self._arrays, value)  # type: ignore[arg-type, return-value]
+
+    def buffer(self, value: Value) -> Buffer:
+        return self.buffers[value] if value in self.buffers else jnp.asarray(*self.arrays([value]))
+
+    def keep(self, value: Value, array: Array) -> None:
+        self._arrays[value] = array
+
+    def free(self, values: Iterable[Value]) -> None:
+        for value in values:
+            self.buffers.pop(value, None)
+            self._arrays.pop(value, None)
+
+    def output(self, value: Value) -> Buffer:
+        return self.executor.output(self.buffer(value), value.shape)
+
+
+class _Framed(NamedTuple):
+    """Where tiles lie in a value, seen in a `shape` that has a dim for each of their windows."""
+
+    shape: Shape
+    frame: Frame
+
+
+def _framed(shape: Shape, needs: Needs) -> _Framed:
+    windows = [_monotone(need) if need and need.track.dim >= 0 else None for need in needs]
+    for a, window in enumerate(windows):
+        below = (w for w in windows if w and window and w.track.dim == window.track.dim)
+        if window and min(w.track.inner for w in below) == window.track.inner:
+            windows[a] = window.refined(1)
+    view = view_of(shape, [w and whole_window(w.track, 1) for w in windows])
+    spans = zip(windows, view.dims, strict=True)
+    return _Framed(view.shape, tuple(w and Span(dim, w.size, tuple(w.starts.tolist())) for w, dim in spans))  # type: ignore[arg-type]
+
+
+def _monotone(need: Need) -> Window:
+    """An idle tile lies where the last busy one does, so that it adds no block and no traffic."""
+    busy = np.flatnonzero(~need.idle[0])
+    nearest = busy[(np.searchsorted(busy, np.arange(need.idle.size), "right") - 1).clip(0)]
+    return need.window._replace(starts=need.window.starts[nearest])
+
+
+class _Writing(NamedTuple):
+    """One result of a tile, on its way into a canvas."""
+
+    item: Patch | Partial
+    canvas: Canvas
+    write: Write
+
+
+class _TiledStage:
+    def __init__(self, plan: Plan, planned: PlannedStage) -> None:
+        self._plan, self._stage, self._counts = plan, planned.stage, planned.counts
+        layouts = [planned.stage.lay_all(*pair) for pair in enumerate(planned.divisions)]
+        self._owned = [
+            Patch(value, tuple(layout and layout.owned[value] for layout in layouts))
+            for value in planned.stage.targets
+        ]
+        axes = [layout and layout.needs for layout in layouts]
+        self._program = TileProgram(planned.stage.nodes, planned.stage.makers, axes, self._owned)
+
+    def run(self, values: _Values, read_later: set[Value]) -> None:
+        windowed = [patch for patch in self._program.reads if any(patch.needs)]
+        whole = [patch.value for patch in self._program.reads if not any(patch.needs)]
+        shared = dict(zip(whole, values.arrays(whole), strict=True))
+        patches = [*self._shown_to_skip(windowed), *windowed]
+        framed = [_framed(patch.value.shape, patch.needs) for patch in patches]
+        writings = list(self._writings())
+
+        def on_tile(index: Array, *tiles: Array) -> list[Array]:
+            given = {INDEX: index, **shared}
+            for patch, tile in zip(patches, tiles, strict=True):
+                given[patch.key] = tile.reshape(window_shape(patch.value.shape, windows_of(patch.needs)))
+            results = self._program.run(given, [writing.item for writing in writings])
+            pairs = zip(results, writings, strict=True)
+            return [jnp.reshape(y, tile_shape(w.canvas.shape, w.write.frame)) for y, w in pairs]
+
+        writes = [writing.write for writing in writings]
+        frames = [*(own.frame for own in framed), *(write.frame for write in writes)]
+        batchable = not any(map(is_shared, frames))
+        part = Part(self._counts, [own.frame for own in framed], writes, on_tile, batchable, evenly_spread=True)
+        handed_on = {p.value: i for i, p in enumerate(patches) if p.value in read_later and p.value in values.buffers}
+        one = Pass([part], [w.canvas for w in writings], self._tiles_per_step(), tuple(handed_on.values()))
+        reads = [Read(values.buffer(p.value), own.shape) for p, own in zip(patches, framed, strict=True)]
+        results = values.executor.run(one, reads)
+        values.buffers.update(zip(handed_on, results[len(writings) :], strict=True))
+        self._collect(values, writings, results)
+
+    def _tiles_per_step(self) -> int:
+        limits = self._plan.limits
+        if limits.tiles_per_step or limits.memory or not limits.tile_shape:
+            return limits.tiles_per_step or 1
+        assert self._plan.outline is not None
+        lengths = (axis.length for axis in self._plan.outline.axes)
+        positions = math.prod(map(min, limits.tile_shape, lengths))
+        return in_even_steps(math.prod(self._counts), tiles_to_keep_busy(positions))
+
+    def _shown_to_skip(self, windowed: Sequence[Patch]) -> list[Patch]:
+        """A stream's `skip` is shown a tile of each image, as the first inputs of a pass."""
+        if not self._plan.limits.skips or not any(v in self._plan.graph.outputs for v in self._stage.targets):
+            return []
+        shown = []
+        for image in (value for value in self._plan.graph.inputs if value.from_image):
+            read = [patch for patch in windowed if patch.value is image]
+            largest = max(read, key=lambda patch: math.prod(n.window.size for n in patch.needs if n), default=None)
+            shown.append(largest or Patch(image, tuple(self._stage.own_part(a, n, image) for a, n in enumerate(self._counts))))
+        return shown
+
+    def _writings(self) -> Iterable[_Writing]:
+        reduced: set[Node] = set()
+        for patch in self._owned:
+            value, node = patch.value, patch.value.producer
+            assert node is not None
+            shape, frame = _framed(value.shape, patch.needs)
+            if not any(need and need.track.dim < 0 for need in patch.needs):
+                mask = functools.partial(self._mask, shape, frame, patch, 0)
+                yield _Writing(patch, self._canvas(value, shape), Write(frame, mask))
+            elif node not in reduced:
+                reduced.add(node)
+                yield from self._parts_of(node, patch, _Framed(shape, frame))
+
+    def _canvas(self, value: Value, shape: Shape) -> Canvas:
+        outputs = self._plan.graph.outputs
+        if value in outputs:
+            return Canvas(shape, value.dtype, Role.OUTPUT, outputs.index(value))
+        return Canvas(shape, value.dtype, Role.SCRATCH)
+
+    def _parts_of(self, node: Node, patch: Patch, framed: _Framed) -> Iterable[_Writing]:
+        """The parts of a statistic get a leading dim for each axis that it reduces."""
+        kept_apart = slots(self._stage, node, self._counts)
+        lead = len(kept_apart)
+        frame = [span and Span(span.axis + lead, span.size, span.starts) for span in framed.frame]
+        for dim, (a, count) in enumerate(kept_apart.items()):
+            frame[a] = Span(dim, 1, tuple(i * count // self._counts[a] for i in range(self._counts[a])))
+        canvas = Canvas((*kept_apart.values(), *framed.shape), None, Role.STATISTIC)
+        write = Write(tuple(frame), functools.partial(self._mask, *framed, patch, lead))
+        return (_Writing(Partial(node, i), canvas, write) for i in range(REDUCERS[node.name].parts))
+
+    def _mask(self, shape: Shape, frame: Frame, patch: Patch, lead: int, index: Array) -> Array:
+        """What a tile owns. Along an axis that the value lacks, the first tile owns all."""
+        spans = zip(patch.needs, frame, strict=True)
+        needs = tuple(span and need.regrouped_as(span.axis, shape[span.axis]) for need, span in spans)  # type: ignore[union-attr]
+        mask = Place(shape, needs, index).needed()
+        mask = jnp.ones((1,) * len(shape), bool) if mask is None else mask
+        for a, (need, count) in enumerate(zip(patch.needs, self._counts, strict=True)):
+            if need is None and count > 1:
+                mask &= index[a] == 0
+        return jnp.expand_dims(mask, range(lead))
+
+    def _collect(self, values: _Values, writings: Sequence[_Writing], results: Sequence[Buffer]) -> None:
+        parts: dict[Node, list[Array]] = {}
+        for (item, canvas, _), buffer in zip(writings, results, strict=False):
+            if isinstance(item, Patch):
+                values.buffers[item.value] = buffer
+                continue
+            count = math.prod(slots(self._stage, item.node, self._counts).values())
+            stack = values.executor.whole(buffer, (count, *item.node.outputs[0].shape))
+            parts.setdefault(item.node, []).append(stack)
+        for node, stacks in parts.items():
+            for value, array in zip(node.outputs, REDUCERS[node.name].combine(node, *stacks), strict=True):
+                values.keep(value, array)

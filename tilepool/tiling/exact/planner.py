@@ -1,0 +1,225 @@
+"""Chooses the cuts, what to store at each, and the grid of each stage.
+
+It goes from cut to cut, and keeps at each a few of the best ways to have come so far. A way that
+has stored less may do better later, so cost alone does not decide.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilepool.graph.nodes import Node, Value
+from tilepool.tiling.footprint import Footprint, bytes_in_use, primal_leaves, work_of
+from tilepool.tiling.exact.grids import Estimate, Grids
+from tilepool.tiling.limits import Limits
+from tilepool.tiling.exact.outline import Cut, Outline
+from tilepool.tiling.exact.stage import Stage
+from tilepool.tiling.exact.storing import Choices, Stored
+
+_WAYS_KEPT = 5
+_CHOICES_AT_A_REQUIRED_CUT = 3
+# Each stage must be compiled, and so has to save this much to be worth having.
+_SHARE_PER_STAGE = 0.01
+_WORK_PER_STAGE = 2e7
+_WORK_PER_BYTE_STORED = 2
+_LEAST_ALLOWANCE = 64 * 2**20
+
+
+class Step(NamedTuple):
+    """A stage as it was chosen."""
+
+    start: int
+    end: int
+    stored: Stored  # After it.
+    grids: Grids
+    estimate: Estimate
+    held: float  # The bytes beside its tiles.
+    direct: bool  # Whether it runs whole as it is, and so keeps its activations for a gradient.
+
+
+class Way(NamedTuple):
+    """Stages up to some cut."""
+
+    steps: tuple[Step, ...] = ()
+    cost: float = 0
+    kept: float = 0  # Bytes that a gradient holds on to until it comes back.
+
+    @property
+    def stored(self) -> Stored:
+        return self.steps[-1].stored if self.steps else frozenset()
+
+
+class Budget(NamedTuple):
+    total: float
+    stored: float  # The part of it that may go to stored values.
+    tile: float  # What a tile should keep to, if it can.
+
+
+class Planner:
+    def __init__(self, outline: Outline, limits: Limits) -> None:
+        self.outline, self.limits = outline, limits
+        self.shared_work = sum(map(work_of, outline.shared()))
+        self.untiled_work = max(1.0, sum(map(work_of, outline.graph.nodes)))
+        self._stage_cost = max(_WORK_PER_STAGE, _SHARE_PER_STAGE * self.untiled_work)
+        self._work_before = np.cumsum([0, *outline.work])
+        self._always_held = self._bytes_beside_the_stages() * (1 + limits.gradient)
+        self._grids: dict[tuple[int, int, Stored, Stored], Grids | None] = {}
+        self._debts: dict[tuple[int, Stored], float] = {}
+
+    def _bytes_beside_the_stages(self) -> float:
+        """What is pinned, and what is made of the weights."""
+        outline, shared = self.outline, list(self.outline.shared())
+        read = {value for node in outline.order for value in node.reads}
+        made = [value for node in shared for value in node.outputs if value in read]
+        footprint = Footprint(shared, made, gradient=False)
+        everything = np.ones(len(footprint.sources))
+        return footprint.peak(everything, everything) + sum(map(bytes_in_use, outline.pinned))
+
+    def budget(self, memory: int | None) -> Budget:
+        limits, graph = self.limits, self.outline.graph
+        if memory is not None:
+            return Budget(memory, memory, math.inf)
+        images = [*(value for value in graph.inputs if value.from_image), *graph.outputs]
+        as_floats = 0 if limits.streamed else 4 * sum(value.size for value in images)
+        stored, tile = max(_LEAST_ALLOWANCE, as_floats / limits.devices), self._one_tile_of_everything()
+        return Budget(stored + tile, stored, tile)
+
+    def _one_tile_of_everything(self) -> float:
+        outline = self.outline
+        footprint = Footprint(list(primal_leaves(outline.order)), outline.graph.outputs, self.limits.gradient)
+        values = [s.outputs[0] if isinstance(s, Node) and s.outputs else s for s in footprint.sources]
+        shares = np.ones(len(values))
+        for axis, length in zip(outline.axes, self.limits.tile_shape or (), strict=True):
+            shares[[value in axis.placements for value in values]] *= min(1, length / axis.length)
+        return footprint.peak(shares, shares == 1)
+
+    def cheapest(self, budget: Budget, quickly: bool = False) -> Way | None:
+        """The cheapest way through the graph within the budget, or if `quickly` the plainest."""
+        required = [cut for cut in self.outline.cuts if cut.required]
+        plain = self._through(required, budget, math.inf)
+        ceiling = plain.cost if plain else math.inf
+        floor = self._work_before[-1] + (len(required) + 1) * self._stage_cost
+        if ceiling <= floor or (plain and quickly) or len(required) == len(self.outline.cuts):
+            return plain
+        return self._through(self.outline.cuts, budget, ceiling) or plain
+
+    def _through(self, cuts: Sequence[Cut], budget: Budget, ceiling: float) -> Way | None:
+        ways: dict[int, list[Way]] = {0: [Way()]}
+        for cut in cuts:
+            found: list[Way] = []
+            # What is still to come costs at least its own work.
+            most = ceiling - (self._work_before[-1] - self._work_before[cut.position])
+            for start, way in ((start, way) for start in ways for way in ways[start]):
+                least = way.cost + self._work_before[cut.position] - self._work_before[start]
+                if least + self._stage_cost < most:
+                    found += [new for new in self._extended(way, start, cut, budget) if new.cost < most]
+            ways = {**({} if cut.required else ways), cut.position: self._best(found, cut.position)}
+        return min(ways[len(self.outline.order)], key=lambda way: way.cost, default=None)
+
+    def _extended(self, way: Way, start: int, cut: Cut, budget: Budget) -> Iterator[Way]:
+        for stored in self._worth_trying(way, start, cut, budget):
+            grids = self._grids_of(start, cut.position, way.stored, stored)
+            step = grids and self._step(way, start, cut.position, stored, grids, budget)
+            if step:
+                new = self._bytes(stored - way.stored)
+                cost = step.estimate.cost + self._stage_cost + _WORK_PER_BYTE_STORED * new
+                kept = new + step.direct * step.estimate.tile_memory if self.limits.gradient else 0
+                yield Way((*way.steps, step), way.cost + cost, way.kept + kept)
+
+    def _worth_trying(self, way: Way, start: int, cut: Cut, budget: Budget) -> Iterable[Stored]:
+        choices = Choices(self.outline, start, cut.position, way.stored)
+        room = min(budget.stored, 0.95 * (budget.total - self._always_held))
+        fitting = (stored for stored in choices if self._held(way, stored) <= room)
+        if not cut.required:
+            tried = [] if self.limits.skips else itertools.islice(fitting, 2)
+            return [stored for stored in tried if not stored <= way.stored]
+        tried = list(itertools.islice(fitting, 0 if self.limits.skips else _CHOICES_AT_A_REQUIRED_CUT))
+        return dict.fromkeys(s for s in [*tried, choices.nothing_new()] if s is not None)
+
+    def _grids_of(self, start: int, end: int, before: Stored, after: Stored) -> Grids | None:
+        key = start, end, before, after
+        if key not in self._grids:
+            stage = self.stage(*key)
+            self._grids[key] = stage and Grids(stage, self.limits)
+        return self._grids[key]
+
+    def stage(self, start: int, end: int, before: Stored, after: Stored) -> Stage | None:
+        """The stage between two cuts, unless it needs what is no longer there."""
+        outline, own = self.outline, self.outline.order[start:end]
+        kept = {*after, *outline.pinned, *outline.graph.outputs}
+        targets = [value for node in own for value in node.outputs if value in kept]
+        effects = [node for node in own if node.effectful]
+        nodes = outline.makers([*targets, *(v for n in effects for v in n.reads)], before, start)
+        if nodes is None:
+            return None
+        nodes = sorted({*nodes, *effects}, key=outline.position.__getitem__)
+        return Stage(outline, nodes, targets, self.limits.streamed)
+
+    def _bytes(self, values: Iterable[Value]) -> float:
+        sharded = self.outline.axes[0].placements
+        return sum(bytes_in_use(v) / (self.limits.devices if v in sharded else 1) for v in values)
+
+    def _held(self, way: Way, stored: Stored) -> float:
+        """Forwards, what is stored before and after a stage. Backwards, their cotangents too."""
+        either = self._bytes(way.stored | stored)
+        return either + way.kept + self._bytes(stored - way.stored) if self.limits.gradient else either
+
+    def _step(self, way: Way, start: int, end: int, stored: Stored, grids: Grids, budget: Budget) -> Step | None:
+        """The stage on its cheapest grid that fits."""
+        if (in_store := self._held(way, stored)) > budget.stored:
+            return None
+        held = in_store + self._always_held
+        fitting = (e for e in grids if self.fits(grids, e, held, budget))
+        first = next(fitting, None)
+        if first and not self._reads_only_the_image(grids):
+            first = next((e for e in itertools.chain([first], fitting) if e.tile_memory <= budget.tile), first)
+        return first and Step(start, end, stored, grids, first, held, self._is_direct(grids, first, budget))
+
+    def _reads_only_the_image(self, grids: Grids) -> bool:
+        stage, images = grids.stage, self.outline.images
+        is_local = not any(map(self.outline.mixed, stage.nodes)) and self.outline.obstacles.isdisjoint(stage.nodes)
+        reads = [value for value in stage.reads if value in images]
+        return is_local and bool(reads) and not any(value.producer for value in reads)
+
+    def memory(self, estimate: Estimate, held: float) -> float:
+        at_once = min(self.limits.tiles_per_step or 1, math.prod(estimate.counts))
+        at_once *= self.limits.steps_at_once if math.prod(estimate.counts) > 1 else 1
+        return held + estimate.other_memory + at_once * estimate.tile_memory
+
+    def fits(self, grids: Grids, estimate: Estimate, held: float, budget: Budget) -> bool:
+        if budget.tile == math.inf:
+            return self.memory(estimate, held) <= budget.total
+        # The user has chosen the tile, and with it the memory of a stage that reads only the image.
+        tile = 0 if self._reads_only_the_image(grids) else estimate.tile_memory
+        return held + estimate.other_memory + tile <= budget.total
+
+    def _is_direct(self, grids: Grids, estimate: Estimate, budget: Budget) -> bool:
+        if math.prod(estimate.counts) > 1:
+            return False
+        is_small = not self.limits.gradient or estimate.tile_memory < budget.total / 64
+        return grids.stage.runs_once or (is_small and not self.limits.streamed)
+
+    def _best(self, ways: Sequence[Way], position: int) -> list[Way]:
+        """A few of those that no other beats both in cost and in bytes."""
+
+        def outlook(way: Way) -> float:
+            return way.cost + self._debt(position, way.stored)
+
+        front: list[Way] = []
+        least = math.inf
+        for way in sorted(ways, key=outlook):
+            if (size := self._bytes(way.stored) + way.kept) < least and outlook(way) < math.inf:
+                front.append(way)
+                least = size
+        picks = np.linspace(0, len(front) - 1, min(len(front), _WAYS_KEPT)).round().astype(int)
+        return [front[i] for i in picks]
+
+    def _debt(self, position: int, stored: Stored) -> float:
+        """The work of making again what waits at a cut."""
+        if (position, stored) not in self._debts:
+            nodes = self.outline.makers(self.outline.waiting(position), stored, position)
+            self._debts[position, stored] = math.inf if nodes is None else sum(map(work_of, nodes))
+        return self._debts[position, stored]

@@ -1,0 +1,212 @@
+"""From a graph and its limits to a plan: the axes to cut, the stages, and the exact grid of each."""
+
+import bisect
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilepool.graph.nodes import Graph, Value
+from tilepool.locality.tracks import TiledAxis
+from tilepool.tiling.exact.grids import Estimate, Grids
+from tilepool.tiling.exact.outline import Outline
+from tilepool.tiling.exact.planner import Budget, Planner, Step, Way
+from tilepool.tiling.exact.stage import Division, Stage
+from tilepool.tiling.footprint import primal_leaves, untiled_memory, work_of
+from tilepool.tiling.limits import Limits
+
+_LEAST_SHARE_OF_AN_AXIS = 0.3  # Of the work that passes along the best one.
+_GOOD_ENOUGH = 1.03
+
+
+class PlannedStage(NamedTuple):
+    stage: Stage
+    divisions: tuple[Division, ...]
+    stored: frozenset[Value]  # After it.
+    direct: bool
+    work: float
+    memory: float
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return tuple(division.count for division in self.divisions)
+
+
+class Plan(NamedTuple):
+    """With no `outline`, the network fits as it is."""
+
+    graph: Graph
+    limits: Limits  # With an entry for each axis that is cut.
+    cut: tuple[int, ...]  # The numbers of those axes.
+    outline: Outline | None
+    stages: Sequence[PlannedStage]
+    untiled_work: float
+    overhead: float
+
+
+class Decision(NamedTuple):
+    """A planned stage, in terms that hold for any graph of the same network."""
+
+    end: int
+    stored: tuple[tuple[int, int], ...]  # The position of each node, and the number of its result.
+    divisions: tuple[Division, ...]
+    direct: bool
+    work: float
+    memory: float
+
+
+class Decisions(NamedTuple):
+    cut: tuple[int, ...]
+    stages: tuple[Decision, ...] | None  # None if the network fits as it is.
+
+
+class Problem:
+    """A graph to be tiled along some of its `axes`. If `automatic`, the useful ones are picked."""
+
+    def __init__(self, graph: Graph, axes: Sequence[TiledAxis], limits: Limits, automatic: bool) -> None:
+        self.graph, self.axes, self.limits, self.automatic = graph, axes, limits, automatic
+        self._planners: dict[tuple[int, ...], Planner] = {}
+
+    def under(self, **changed_limits: object) -> "Problem":
+        limits = dataclasses.replace(self.limits, **changed_limits)  # type: ignore[arg-type]
+        return Problem(self.graph, self.axes, limits, self.automatic)
+
+    @functools.cached_property
+    def untiled_memory(self) -> float:
+        return untiled_memory(self.graph, self.limits.gradient)
+
+    def planner(self, cut: tuple[int, ...]) -> Planner:
+        if cut not in self._planners:
+            tile_shape = self.limits.tile_shape and tuple(self.limits.tile_shape[a] for a in cut)
+            limits = dataclasses.replace(self.limits, tile_shape=tile_shape)
+            self._planners[cut] = Planner(Outline(self.graph, [self.axes[a] for a in cut]), limits)
+        return self._planners[cut]
+
+    @functools.cached_property
+    def _must_cut(self) -> list[int]:
+        lengths = zip(self.axes, self.limits.tile_shape or (), strict=False)
+        too_long = {a for a, (axis, most) in enumerate(lengths) if axis.length > most}
+        return sorted(too_long | ({0} if self.limits.devices > 1 else set()))
+
+    def choices_of_axes(self) -> Iterator[tuple[int, ...]]:
+        """More and more axes, starting with those along which the fewest nodes have to wait."""
+        everything = range(len(self.axes))
+        if self.limits.memory is None:
+            yield tuple(self._must_cut or everything)
+            return
+        shares = [self._work_along(axis) for axis in self.axes]
+        least = _LEAST_SHARE_OF_AN_AXIS * max(shares) * self.automatic
+        waits = {a: len({*axis.reductions, *axis.mixed}) for a, axis in enumerate(self.axes) if shares[a] >= least}
+        choices = (sorted({*self._must_cut, *(a for a in waits if waits[a] <= most)}) for most in sorted(waits.values()))
+        yield from dict.fromkeys(map(tuple, choices))
+
+    def _work_along(self, axis: TiledAxis) -> float:
+        nodes = (node for node in primal_leaves(self.graph.nodes) if node not in axis.obstacles)
+        return sum(work_of(node) for node in nodes if any(v in axis.placements for v in node.outputs))
+
+    def solved(self, memory: int | None = None, quickly: bool = False) -> Decisions | None:
+        """The best plan within the limits, or another `memory`. If `quickly`, any plan will do."""
+        memory = memory or self.limits.memory
+        if not (self._must_cut or self.limits.streamed) and self.untiled_memory <= (memory or math.inf):
+            return Decisions((), None)
+        best, least = None, math.inf
+        for cut in self.choices_of_axes():
+            planner = self.planner(cut)
+            budget = planner.budget(memory)
+            way = planner.cheapest(budget, quickly)
+            if way and way.cost < least and (stages := _settled(planner, way, budget)) is not None:
+                best, least = Decisions(cut, stages), way.cost
+                if quickly or self.overhead(best) <= _GOOD_ENOUGH:
+                    break
+        return best
+
+    def overhead(self, decisions: Decisions) -> float:
+        if decisions.stages is None:
+            return 1.0
+        planner = self.planner(decisions.cut)
+        work = planner.shared_work + sum(stage.work for stage in decisions.stages)
+        return work / planner.untiled_work if work else 1.0
+
+    def plan(self, decisions: Decisions) -> Plan:
+        if decisions.stages is None:
+            return Plan(self.graph, self.limits, (), None, [], 1, 1.0)
+        planner, stages = self.planner(decisions.cut), []
+        start, before = 0, frozenset[Value]()
+        for end, numbers, divisions, direct, work, memory in decisions.stages:
+            stored = frozenset(planner.outline.order[node].outputs[i] for node, i in numbers)
+            stage = planner.stage(start, end, before, stored)
+            assert stage is not None
+            if stage.nodes:
+                stages.append(PlannedStage(stage, divisions, stored, direct, work, memory))
+            start, before = end, stored
+        overhead = self.overhead(decisions)
+        return Plan(self.graph, planner.limits, decisions.cut, planner.outline, stages, planner.untiled_work, overhead)
+
+
+def _settled(planner: Planner, way: Way, budget: Budget) -> tuple[Decision, ...] | None:
+    """The stages with grids that fit when every tile is looked at."""
+    decisions = []
+    for step in way.steps:
+        later = itertools.dropwhile(lambda estimate, step=step: estimate is not step.estimate, step.grids)  # type: ignore[misc]
+        for estimate in later:
+            divisions = _divisions(step, estimate)
+            exact = divisions and step.grids.exactly(divisions)
+            if divisions and exact and planner.fits(step.grids, exact, step.held, budget):
+                break
+        else:
+            return None
+        places = ((planner.outline.position[v.producer], v.producer.outputs.index(v)) for v in step.stored if v.producer)
+        direct = step.direct and math.prod(exact.counts) == 1
+        decisions.append(Decision(step.end, tuple(places), divisions, direct, exact.work, planner.memory(exact, step.held)))
+    return tuple(decisions)
+
+
+def _divisions(step: Step, estimate: Estimate) -> tuple[Division, ...] | None:
+    """With `tile_shape`, an axis that it alone decides gets the fewest and shortest tiles."""
+    divisions = []
+    for a, count in enumerate(estimate.counts):
+        division: Division | None = Division(count)
+        if step.grids.limits.tile_shape and count > 1:
+            division = _within_the_tile_shape(step.grids, a, count)
+        if division is None:
+            return None
+        divisions.append(division)
+    return tuple(divisions)
+
+
+def _within_the_tile_shape(grids: Grids, a: int, count: int) -> Division | None:
+    stage, most = grids.stage, grids.limits.tile_shape[a]  # type: ignore[index]
+    devices = grids.limits.devices if a == 0 else 1
+    margins = _margins(grids, a, count) if devices == 1 else (0, 0)
+
+    @functools.cache
+    def best_with(count: int) -> Division | None:
+        options = {Division(count), Division(count, margins if sum(margins) + count <= stage.extent(a) else (0, 0))}
+        lengths = {d: np.max(grids.longest_read(a, stage.lay_all(a, d).needs)) for d in sorted(options)}  # type: ignore[union-attr]
+        shortest = min(lengths, key=lengths.__getitem__)
+        return shortest if lengths[shortest] <= most else None
+
+    if count != grids.fewest(a):
+        return best_with(count)
+    counts = range(max(devices, 2), count + 1, devices)
+    first = bisect.bisect_left(counts, True, hi=len(counts) - 1, key=lambda n: bool(best_with(n)))
+    return best_with(counts[first])
+
+
+def _margins(grids: Grids, a: int, count: int) -> tuple[int, int]:
+    """How much less halo the first and the last tile read than one in the middle."""
+    stage = grids.stage
+    layout = stage.lay(a, np.array([count]), np.array([[0, count // 2, count - 1]]))
+    reads = stage.windows_read(a, layout.needs, grids.images)
+    target, placement = next(iter(stage.placements[a].items()))
+    owned = layout.owned[target]
+    if not reads or not owned or count < 3:
+        return 0, 0
+    need, step = max(reads, key=lambda read: read[0].sizes[0] * read[1])
+    halos = (need.stop - need.first)[0] * float(step) - (owned.stop - owned.first)[0] * float(placement.step)
+    low, high = (int(np.clip(halos[1] - halos[end], 0, max(0, halos[1]))) for end in (0, 2))
+    return low, high

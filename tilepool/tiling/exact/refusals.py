@@ -1,0 +1,144 @@
+"""What to tell a user whose limits cannot be kept, or only dearly: a setting that works."""
+
+import bisect
+import math
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tilepool.geometry.sizes import parse_bytes, spell_bytes
+from tilepool.graph.blame import blame, is_library
+from tilepool.graph.nodes import Node, Value
+from tilepool.locality.rules import RULES
+from tilepool.tiling.exact.plans import Problem
+from tilepool.xla.equations import Kind, kind_of
+
+_DEAR, _CHEAP = 10, 2  # Overheads.
+_PRECISION = 1.05
+
+
+class NotLocalError(ValueError):
+    """An operation needs so much of the image at once that `Exact` cannot keep to its memory.
+
+    The message names the operation, its line in your code, the bytes, and a setting that works.
+    """
+
+
+class Obstruction(NamedTuple):
+    """A node that needs whole values along an axis."""
+
+    node: Node
+    axis: int  # As the user knows it.
+    nbytes: int
+
+    def __str__(self) -> str:
+        node = self.node
+        if node.effectful:
+            why = "has effects, so it must run once, on"
+        elif node.inner is not None or kind_of(node.origin.eqns[-1]) is not Kind.PLAIN:
+            why = "is not both linear and local, so it must see"
+        elif node.name in RULES:
+            why = "needs"
+        else:
+            why = "is not known to be local, so it gets"
+        return f"{blame(node)} {why} all of axis {self.axis} at once"
+
+
+def obstructions(problem: Problem, numbers: Sequence[int], cut: Sequence[int]) -> list[Obstruction]:
+    """Along the axes that are `cut`, which the user knows by `numbers`, in the order of the graph."""
+
+    def nbytes(values: Sequence[Value]) -> int:
+        return sum(value.nbytes for value in set(values))
+
+    return [
+        Obstruction(node, numbers[a], nbytes([*axis.mixed[node], *node.outputs * (node in axis.obstacles)]))
+        for node in problem.graph.nodes
+        for a in cut
+        if node in (axis := problem.axes[a]).mixed
+    ]
+
+
+def refusal(problem: Problem, numbers: Sequence[int]) -> ValueError:
+    """For a problem with no solution."""
+    limits, prefix = problem.limits, "For the gradient, " * problem.limits.gradient
+    by_memory = problem.under(memory=1, tile_shape=None) if limits.tile_shape else problem
+    least = _least_memory(by_memory, lambda memory: by_memory.solved(memory, quickly=True))
+    *_, cut = problem.choices_of_axes()
+    worst = max(obstructions(problem, numbers, cut), key=lambda found: found.nbytes, default=None)
+    allowed = problem.planner(cut).budget(limits.memory).stored
+    in_place = " in place of tile_shape" * bool(limits.tile_shape)
+    setting = f'memory="{least}"{in_place}'
+    if worst and allowed < parse_bytes("memory", least) <= 16 * worst.nbytes:
+        given = "memory allows" if limits.memory else f"tile_shape={limits.tile_shape} allows"
+        trust = "\nIf it is local, stitch=Exact(halo=..., align=...) takes your word for its reach."
+        return NotLocalError(
+            f"{prefix}{worst}: its values take {spell_bytes(worst.nbytes)}, and {given} "
+            f"{spell_bytes(allowed)} for all that is stored.\nThe least that works is {setting}."
+            + trust * (worst.node.name not in RULES and not worst.node.effectful)
+        )
+    if limits.tile_shape and (larger := _least_tile_shape(problem, limits.tile_shape)):
+        axis = next(n for n, old, new in zip(numbers, limits.tile_shape, larger, strict=True) if old != new)
+        return ValueError(
+            f"{prefix}tile_shape={limits.tile_shape} is too small along axis {axis} for what the "
+            f"network reads.\nThe smallest that works is tile_shape={larger}; larger tiles waste less."
+        )
+    return ValueError(
+        f'{prefix}memory="{spell_bytes(allowed)}" is too little for even the smallest tiles.\n'
+        f"The least that works is {setting}; more wastes less."
+    )
+
+
+def _least_memory(problem: Problem, works: Callable[[int], object]) -> str:
+    """To within a few percent, spelled so that it has been seen to work."""
+    low, high = max(1, problem.limits.memory or 1), max(problem.untiled_memory, 1)
+
+    def spelled(memory: float) -> int:
+        return parse_bytes("memory", spell_bytes(memory))
+
+    for _ in range(8):  # A stream or a mesh can need more than the untiled network does.
+        if works(spelled(high)):
+            break
+        low, high = int(high), 4 * high
+    while high > _PRECISION * low + 1:
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if works(spelled(middle)) else (middle, high)  # type: ignore[assignment]
+    return spell_bytes(high)
+
+
+def _least_tile_shape(problem: Problem, tile_shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    def at_least(length: int) -> tuple[int, ...]:
+        return tuple(max(own, min(length, axis.length)) for own, axis in zip(tile_shape, problem.axes, strict=True))
+
+    def works(length: int) -> bool:
+        return bool(problem.under(tile_shape=at_least(length)).solved(quickly=True))
+
+    lengths = range(min(tile_shape) + 1, max(axis.length for axis in problem.axes) + 1)
+    first = bisect.bisect_left(lengths, True, key=works)
+    return at_least(lengths[first]) if first < len(lengths) else None
+
+
+def advice(problem: Problem, overhead: float) -> str | None:
+    """A warning, if the plan is dear."""
+    if overhead <= _DEAR:
+        return None
+    by_memory = problem.under(memory=1, tile_shape=None) if problem.limits.tile_shape else problem
+
+    def is_cheap(memory: int) -> bool:
+        decisions = by_memory.solved(memory)
+        return decisions is not None and by_memory.overhead(decisions) < _CHEAP
+
+    in_place = " in place of tile_shape" * bool(problem.limits.tile_shape)
+    return (
+        f"This tiling{' of the gradient' * problem.limits.gradient} does {overhead:.0f} times the "
+        f'arithmetic of the untiled network.\nmemory="{_least_memory(by_memory, is_cheap)}"'
+        f"{in_place} would bring that under {_CHEAP}."
+    )
+
+
+def warn(message: str) -> None:
+    """At the user's own line, however deep in JAX's transforms this is called."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and is_library(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -1,0 +1,200 @@
+"""What nodes cost, from their shapes alone: arithmetic, and the memory that XLA will take.
+
+The model of memory is one for all backends. It errs on the high side, by the margins that the
+CPU and GPU compilers were seen to need.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilepool.graph.building import build_graph
+from tilepool.graph.nodes import Graph, Node, Value
+from tilepool.locality.families.elementwise import ELEMENTWISE, TAME
+from tilepool.locality.needs import Source
+from tilepool.xla.convolutions import weight_gradient_copies
+from tilepool.xla.internals import ClosedJaxpr
+from tilepool.xla.jaxprs import inner_jaxprs
+
+_VIEWS = {"broadcast_in_dim", "iota", "reshape", "squeeze", "slice", "rev", "stop_gradient"}
+_VIEWS |= {"output", "with_tangent", "last_order", "name", "copy", "stage"}
+_MOVES = {"transpose", "concatenate", "pad", "stack", "unstack", "dynamic_slice", "gather"}
+_FUSED = _VIEWS | {*ELEMENTWISE}
+_CHEAP = _VIEWS | {*TAME} - {"tanh", "logistic", "erf", "erfc", "sin", "cos", "atan"}
+# Temporary copies of its operands and of its results that an operation makes.
+_COPIES = {"sort": (2, 1), "fft": (2, 2), "random_bits": (0, 5), "pooling": (2, 2), "moments": (2, 0)}
+_COPIES |= dict.fromkeys(["winner", "top_k", "argmax", "argmin"], (3, 0))
+_COPIES |= dict.fromkeys(_MOVES, (0, 0))
+_USUAL_COPIES = (1, 0)
+# XLA's buffers are aligned, and leave gaps between them.
+_MARGIN = 1.15
+_BYTES_PER_NODE = 256
+
+
+def primal_leaves(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, with each custom derivative replaced by what computes its values."""
+    for node in nodes:
+        if node.inner is None:
+            yield node
+            continue
+        if "primal" not in node.memo:
+            needed, kept = set(node.outputs), []
+            for inner in reversed(node.inner):
+                if not needed.isdisjoint(inner.outputs):
+                    kept.append(inner)
+                    needed.update(_primal_inputs(inner))
+            node.memo["primal"] = list(primal_leaves(kept[::-1]))
+        yield from node.memo["primal"]
+
+
+def _primal_inputs(node: Node) -> list[Value]:
+    return node.inputs[:1] if node.name == "with_tangent" else node.inputs
+
+
+def work_of(node: Node) -> float:
+    """Its arithmetic operations. A multiplication and an addition count as two."""
+    if "work" not in node.memo:
+        leaves = primal_leaves([node])
+        node.memo["work"] = _work_of_leaf(node) if node.inner is None else sum(map(work_of, leaves))
+    return node.memo["work"]
+
+
+def _work_of_leaf(node: Node) -> float:
+    params, size = node.params, max((v.size for v in (*node.inputs, *node.outputs)), default=0)
+    if node.name in _VIEWS or node.name in _MOVES:
+        return 0
+    if node.name == "conv_general_dilated":
+        kernel = node.inputs[1]
+        per_output = kernel.size / max(1, kernel.shape[params["dimension_numbers"].rhs_spec[0]])
+        return 2 * node.outputs[0].size * per_output / math.prod(params["lhs_dilation"])
+    if node.name == "dot_general":
+        lengths = (node.inputs[0].shape[dim] for dim in params["dimension_numbers"][0][0])
+        return 2 * node.outputs[0].size * math.prod(n for n in lengths if isinstance(n, int))
+    if node.name == "banded":
+        return 2 * node.outputs[0].size * len(params["call"].weights)
+    if node.name == "pooling":
+        return node.outputs[0].size * math.prod(w.size for w in params["call"].windows)
+    if "window_dimensions" in params:
+        return node.outputs[0].size * math.prod(params["window_dimensions"])
+    return size * math.log2(size + 1) if node.name in ("sort", "fft") else size
+
+
+def bytes_in_use(value: Value) -> int:
+    """A CPU computes with half precision in float32."""
+    return max(value.nbytes, 4 * value.size) if value.inexact else value.nbytes
+
+
+class _Buffer(NamedTuple):
+    source: int  # The number of the source whose window it has.
+    nbytes: float  # If that window were the whole value.
+    birth: int
+    death: int
+    is_read: bool = False  # A tile's copy of something stored, which a whole run would not make.
+
+
+class Footprint:
+    """The buffers that some nodes take in turn. They scale with the windows of `sources`.
+
+    Args:
+        nodes: Without inner nodes.
+        results: Their values that are still needed at the end.
+        as_traced: Whether the jaxpr runs in their place, without the marks on joins.
+    """
+
+    def __init__(self, nodes: Sequence[Node], results: Collection[Value], gradient: bool, as_traced: bool = False) -> None:
+        self._nodes, self._gradient, self._as_traced = nodes, gradient, as_traced
+        self._makers = {value: node for node in nodes for value in node.outputs}
+        reads = (value for node in nodes for value in _primal_inputs(node) if value.shape)
+        self.sources: list[Source] = [*nodes, *dict.fromkeys(v for v in reads if v not in self._makers)]
+        self._numbers = {source: number for number, source in enumerate(self.sources)}
+        buffers = [*self._values(results), *self._scratch()]
+        columns = np.array(buffers or np.zeros((0, len(_Buffer._fields)))).T
+        self._source, self._birth, self._death = columns[[0, 2, 3]].astype(int)
+        self._nbytes, self._is_read = columns[1], columns[4].astype(bool)
+        self.work = np.array([work_of(s) if isinstance(s, Node) else 0 for s in self.sources], float)
+
+    def peak(self, shares: np.ndarray, read_whole: np.ndarray) -> float:
+        """Bytes, if each source has that share of its value, of which some is `read_whole`."""
+        sizes = self._nbytes * (shares[self._source] - self._is_read * read_whole[self._source])
+        times = 2 * len(self._nodes) + 3
+        changes = np.bincount(self._birth, sizes, times) - np.bincount(self._death + 1, sizes, times)
+        return _MARGIN * changes.cumsum().max() + _BYTES_PER_NODE * len(self._nodes)
+
+    def _number(self, value: Value) -> int:
+        return self._numbers[self._makers.get(value, value)]
+
+    def _values(self, results: Collection[Value]) -> Iterator[_Buffer]:
+        """XLA fuses elementwise operations, whose operands then last until the fusion's end."""
+        nodes, end = self._nodes, len(self._nodes)
+        last = 2 * end + 1 if self._gradient else end
+        deaths, users = dict.fromkeys(results, end), dict.fromkeys(results, 1)
+        unfused = set(results)
+        for time in reversed(range(end)):
+            node, until = nodes[time], time
+            for value in node.outputs:
+                is_root = value in unfused or not self._fuses(node)
+                is_shared = users.get(value, 0) > 1 or (self._gradient and node.name not in CHEAP)
+                if (is_root or (is_shared and node.name not in VIEWS)) and value not in aliases:
+                    death = last if self._gradient else deaths.get(value, time)
+                    yield _Buffer(time, bytes_in_use(value), time, death)
+                if not is_root or (value in read_in_place and self._fuses(node)):
+                    until = max(until, deaths.get(value, time))
+            through = users.get(node.outputs[0], 1) if node.name in VIEWS else 1
+            for value in _primal_inputs(node):
+                deaths[value] = max(deaths.get(value, 0), until)
+                users[value] = users.get(value, 0) + through
+                if node.name not in _FUSED and node.name not in _MOVES:
+                    unfused.add(value)
+        for value in self.sources[end:]:
+            assert isinstance(value, Value)
+            death = last if self._gradient else deaths[value]
+            yield _Buffer(self._numbers[value], bytes_in_use(value), 0, death, is_read=True)
+            if self._gradient:  # Its cotangent, or a weight's gradient and their sum so far.
+                yield _Buffer(self._numbers[value], 2 * bytes_in_use(value), end, last)
+
+    def _is_stored(self, node: Node, users: int) -> bool:
+        if node.name in _VIEWS:
+            return False
+        return node.name not in _FUSED or users > 1 or (self._gradient and node.name not in _CHEAP)
+
+    def _scratch(self) -> Iterator[_Buffer]:
+        end = len(self._nodes)
+        for time, node in enumerate(self._nodes):
+            if node.name in _FUSED and not self._gradient:
+                continue
+            of_operands, of_results = self._copies(node)
+            when = 2 * end - time if self._gradient else time
+            for value in _primal_inputs(node):
+                if value.shape:
+                    yield _Buffer(self._number(value), of_operands * bytes_in_use(value), when, when)
+            results = of_results * sum(map(bytes_in_use, node.outputs))
+            yield _Buffer(time, results + _memory_inside(node, self._gradient), when, when)
+
+    def _copies(self, node: Node) -> tuple[float, float]:
+        of_operands, of_results = (0, 0) if node.name in _FUSED else _COPIES.get(node.name, _USUAL_COPIES)
+        if not self._gradient:
+            return of_operands, of_results
+        if node.name == "conv_general_dilated":
+            kernel, params = node.inputs[1].shape, node.params
+            taps = [kernel[dim] for dim in params["dimension_numbers"].rhs_spec[2:]]
+            more = weight_gradient_copies(taps, params["window_strides"])
+            of_operands, of_results = of_operands + more[0], of_results + more[1]
+        return (0, 0) if node.name in _VIEWS else (of_operands + 1, of_results + 2)
+
+
+def _memory_inside(node: Node, gradient: bool) -> float:
+    """Of the body of a loop, or of another operation that the graph does not open."""
+    if "inside" not in node.memo:
+        bodies = (j for j in inner_jaxprs(node.params) if isinstance(j, ClosedJaxpr) and j.eqns[1:])
+        peaks = (untiled_memory(build_graph(body, 0, False), gradient) for body in bodies)
+        turns = node.params.get("length", 1) if gradient else 1
+        node.memo["inside"] = max(peaks, default=0) * turns
+    return node.memo["inside"]
+
+
+def untiled_memory(graph: Graph, gradient: bool) -> float:
+    footprint = Footprint(list(primal_leaves(graph.nodes)), graph.outputs, gradient)
+    everything = np.ones(len(footprint.sources))
+    return footprint.peak(everything, everything)

@@ -1,0 +1,82 @@
+"""How many independent tiles run at once within a budget."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tilepool.execute.job import Buffer
+from tilepool.geometry.sizes import spell_bytes
+from tilepool.graph.building import build_graph
+from tilepool.loop.passes import Canvas, Part, Role, default_step
+from tilepool.tiling.footprint import untiled_memory
+from tilepool.tiling.limits import Limits
+from tilepool.tiling.subnet import Trace
+
+# Of a tile and of its results: cut out, padded, weighted and added in.
+_COPIES = 4
+
+
+class StepBudget:
+    """The step is chosen before it is known whether there will be a gradient, so it allows for one."""
+
+    def __init__(self, trace: Trace, part: Part, canvases: Sequence[Canvas], limits: Limits) -> None:
+        self._trace, self._part, self._limits = trace, part, limits
+        # Outputs of fewer than 32 bits, and integers, are summed in something wider.
+        wide = (c for c in canvases if c.role is Role.OUTPUT and (c.decode or np.dtype(c.dtype).itemsize < 4))
+        sizes = (math.prod(n for n in c.shape if isinstance(n, int)) * max(4, np.dtype(c.dtype).itemsize) for c in wide)
+        self._sums = 0 if limits.streamed else sum(sizes) / limits.devices
+
+    @functools.cached_property
+    def _tile(self) -> dict[bool, float]:
+        """The bytes of one tile, without a gradient and with one."""
+        graph = build_graph(self._trace.jaxpr, len(self._trace.jaxpr.in_avals), differentiable=False)
+        ends = _COPIES * sum(4 * value.size for value in (*graph.inputs, *graph.outputs))
+        at_once = self._limits.steps_at_once
+        return {g: at_once * (untiled_memory(graph, g) + (1 + g) * ends) for g in (False, True)}
+
+    def _memory(self, tiles: int, gradient: bool) -> int:
+        return math.ceil(self._sums + tiles * self._tile[gradient])
+
+    def tiles_per_step(self) -> int | None:
+        limits = self._limits
+        if limits.memory is None:
+            return limits.tiles_per_step
+        fitting = int((limits.memory - self._sums) // self._tile[not limits.streamed])
+        tiles = limits.tiles_per_step or max(1, min(default_step(self._part), fitting))
+        tiles = min(tiles, math.prod(self._part.grid))
+        self._require_room(tiles, limits.gradient)
+        return tiles
+
+    def memory(self) -> int:
+        return self._memory(self.tiles_per_step() or default_step(self._part), self._limits.gradient)
+
+    def _require_room(self, tiles: int, gradient: bool) -> None:
+        needed, given = self._memory(tiles, gradient), self._limits.memory
+        if given is not None and needed > given:
+            raise ValueError(
+                f'{"For the gradient, " * gradient}memory="{spell_bytes(given)}" is too little for '
+                f"{tiles} tile{'s' * (tiles > 1)} of this shape.\nThe least that works is "
+                f'memory="{spell_bytes(needed)}"; a smaller tile_shape needs less.'
+            )
+
+    def guarded(self, results: list[Buffer]) -> list[Buffer]:
+        """The results, which refuse to be differentiated if that would not fit."""
+        limits = self._limits
+        if limits.memory is None or limits.streamed:
+            return results
+        tiles = self.tiles_per_step() or 1
+        if self._memory(tiles, gradient=True) <= limits.memory:
+            return results
+
+        def refuse(*_: object) -> NoReturn:
+            self._require_room(tiles, gradient=True)
+            raise AssertionError
+
+        identity = jax.custom_jvp(lambda x: x)
+        identity.defjvp(refuse)
+        return [identity(y) if jnp.issubdtype(y.dtype, jnp.inexact) else y for y in results]

@@ -1,0 +1,66 @@
+"""The rule of a function with a custom derivative, as jaxprs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tilepool.xla.equations import Kind, kind_of
+from tilepool.xla.internals import ClosedJaxpr, JaxprEqn, ShapedArray
+
+
+def _is_inexact(aval: Any) -> bool:
+    return isinstance(aval, ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+class CustomRule:
+    """`moving` numbers the operands that have tangents, and `moved` the results that do."""
+
+    def __init__(self, eqn: JaxprEqn) -> None:
+        self.eqn = eqn
+        closed_over = eqn.params.get("num_consts", 0)
+        self.moving = [
+            i for i, atom in enumerate(eqn.invars) if i >= closed_over and _is_inexact(atom.aval)
+        ]
+        self.moved = [i for i, var in enumerate(eqn.outvars) if _is_inexact(var.aval)]
+
+    def pushforward(self) -> ClosedJaxpr:
+        """From the operands and their tangents, to the results and theirs."""
+
+        def push(fn: Callable[..., Any], at: list[Array], tangents: list[Array]) -> Any:
+            if kind_of(self.eqn) is Kind.CUSTOM_JVP:
+                _, pushed, results = jax.jvp(fn, at, tangents, has_aux=True)
+                return results, pushed
+            moved, pull, results = jax.vjp(fn, *at, has_aux=True)
+            return results, jax.linear_transpose(pull, moved)(tuple(tangents))
+
+        return self._traced(push, [self.eqn.invars[i].aval for i in self.moving])
+
+    def pullback(self) -> ClosedJaxpr:
+        """From the operands and the results' cotangents, to the results and the gradients."""
+
+        def pull(fn: Callable[..., Any], at: list[Array], cotangents: list[Array]) -> Any:
+            _, pull, results = jax.vjp(fn, *at, has_aux=True)
+            return results, pull(cotangents)
+
+        return self._traced(pull, [self.eqn.outvars[i].aval for i in self.moved])
+
+    def _traced(self, transform: Callable[..., Any], linear: Sequence[ShapedArray]) -> ClosedJaxpr:
+        eqn = self.eqn
+
+        def transformed(operands: list[Array], linear: list[Array]) -> Any:
+            def fn(*moving: Array) -> tuple[list[Array], list[Array]]:
+                given = dict(zip(self.moving, moving, strict=True))
+                results = eqn.primitive.bind(
+                    *(given.get(i, operand) for i, operand in enumerate(operands)),
+                    **eqn.primitive.get_bind_params(eqn.params),
+                )
+                return [results[i] for i in self.moved], list(results)
+
+            return transform(fn, [operands[i] for i in self.moving], linear)
+
+        with eqn.ctx.manager:
+            types = [aval.to_tangent_aval() for aval in linear]
+            return jax.make_jaxpr(transformed)([atom.aval for atom in eqn.invars], types)

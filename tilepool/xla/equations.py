@@ -1,0 +1,134 @@
+"""What kind of equation this is, across the spellings of jax 0.10 to 0.12 and their flags."""
+
+import enum
+import functools
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+from jax import Array
+
+from tilepool.xla.internals import ClosedJaxpr, Jaxpr, JaxprEqn
+from tilepool.xla.jaxprs import inner_jaxprs, opened
+
+# Each only calls its one jaxpr.
+_CALLS = (
+    "jit",
+    "call",
+    "closed_call",
+    "eval_jaxpr",
+    "composite",
+    "custom_vmap_call",
+    "xla_metadata_call",
+    "tilepool_linear",
+)
+
+
+class Kind(enum.Enum):
+    PLAIN = enum.auto()
+    CALL = enum.auto()
+    CHECKPOINT = enum.auto()
+    CUSTOM_JVP = enum.auto()
+    CUSTOM_VJP = enum.auto()
+
+
+_KINDS = {
+    **dict.fromkeys(_CALLS, Kind.CALL),
+    **dict.fromkeys(["remat2", "checkpoint", "RematTraced"], Kind.CHECKPOINT),
+    **dict.fromkeys(["custom_jvp_call", "CustomJVPTraced", "custom_linear_solve"], Kind.CUSTOM_JVP),
+    "custom_vjp_call": Kind.CUSTOM_VJP,
+}
+
+
+def kind_of(eqn: JaxprEqn) -> Kind:
+    if eqn.primitive.name == "call_hi_primitive":
+        return _KINDS.get(type(eqn.params["_prim"]).__name__, Kind.CUSTOM_VJP)
+    return _KINDS.get(eqn.primitive.name, Kind.PLAIN)
+
+
+def body_of(eqn: JaxprEqn) -> Jaxpr | ClosedJaxpr:
+    """What a call, a checkpoint or a function with a custom derivative computes."""
+    if eqn.primitive.name == "custom_linear_solve":
+        expand = functools.partial(eqn.primitive.impl, **eqn.params)
+    elif eqn.primitive.name != "call_hi_primitive":
+        return next(inner_jaxprs(eqn.params))
+    elif kind_of(eqn) is Kind.CHECKPOINT:
+        return eqn.params["_prim"].jaxpr
+    else:
+        expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+
+    def results(*operands: Array) -> Sequence[Array]:
+        return expand(*operands)
+
+    return jax.make_jaxpr(results)(*(atom.aval for atom in eqn.invars))
+
+
+def checkpoint_policy(eqn: JaxprEqn) -> object:
+    return eqn.params["_prim"].policy if "_prim" in eqn.params else eqn.params["policy"]
+
+
+def is_jaxs_own(jaxpr: Jaxpr | ClosedJaxpr, name: str | None = None) -> bool:
+    """Whether `jaxpr` is the trace of a function of JAX's, or of the one called `name`."""
+    source = opened(jaxpr)[0].debug_info
+    in_jax = (source.func_filename or "").startswith(jax.__path__[0] + os.sep)
+    return in_jax and name in (None, source.func_name)
+
+
+def has_effects(eqn: JaxprEqn) -> bool:
+    """Whether it must run exactly once. Using a named axis counts as an effect only to JAX."""
+    effects = [effect for effect in eqn.effects if type(effect).__name__ != "NamedAxisEffect"]
+    return bool(effects) or getattr(eqn.primitive, "ref_primitive", False)
+
+
+class ScanLayout(NamedTuple):
+    """How many of a scan's operands are constants, and how many after those are carried."""
+
+    constants: int
+    carried: int
+
+
+def _rank(aval: object) -> int:
+    return getattr(aval, "ndim", 0)  # A token has none.
+
+
+def scan_layout(eqn: JaxprEqn) -> ScanLayout:
+    # Scanned operands and results have one more axis outside the loop than inside.
+    body = opened(eqn.params["jaxpr"])[0]
+    unscanned, carried = (
+        sum(_rank(a.aval) == _rank(b.aval) for a, b in zip(outside, inside, strict=True))
+        for outside, inside in ((eqn.invars, body.invars), (eqn.outvars, body.outvars))
+    )
+    return ScanLayout(unscanned - carried, carried)
+
+
+def branch_for_this_platform(eqn: JaxprEqn) -> int | None:
+    """The branch that `lax.platform_dependent` takes here, if that is what made this `cond`."""
+    platforms = eqn.params.get("branches_platforms")
+    if platforms is None:
+        return None
+    backend = jax.default_backend()
+    names = {"cuda", "rocm"} if backend == "gpu" else {backend}
+    return next((i for i, own in enumerate(platforms) if own is None or names & set(own)), None)
+
+
+def called_from(eqn: JaxprEqn, function: str) -> bool:
+    """Whether a function of JAX's with that name made the equation."""
+    traceback = eqn.source_info.traceback
+    return any(
+        frame.function_name == function and frame.file_name.startswith(jax.__path__[0] + os.sep)
+        for frame in (traceback.frames if traceback else ())
+    )
+
+
+def draws_by_position(eqn: JaxprEqn) -> bool:
+    """Whether this `random_bits` is the default generator's, in the form that is known here."""
+    with eqn.ctx.manager:
+        partitionable = jax.config.jax_threefry_partitionable
+    return (
+        str(eqn.invars[0].aval.dtype) == "key<fry>"
+        and partitionable
+        and eqn.params.get("num_streams", 1) == 1
+        and eqn.params.get("order") is None
+        and all(isinstance(n, int) for n in eqn.params["shape"])
+    )
