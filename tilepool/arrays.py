@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 T = TypeVar("T")
+Index: TypeAlias = int | Array  # An int in unrolled code, and traced in a loop.
 MOST_UNROLLED = 32
 _MOST_LOOPED = 4096
 _SHORTEST_ROW = 16

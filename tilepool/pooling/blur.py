@@ -81,9 +81,12 @@ def _filter(w: Windows, x: Array) -> Array:
 def _share(w: Windows, cotangent: Array) -> Array:
     """Spread as if the padding were zeros, then add what the few outer windows reflect."""
     weights, starts = _binomial(w.size, cotangent.dtype), w.starts(np.arange(w.count))
-    gradient = Regular((w,)).spread(
-        lambda tap, share: jnp.where(tap >= 0, weights[tap] * share, 0), (cotangent,), ()
-    )
+
+    def weighted(tap: Array | np.ndarray, share: Array) -> Array:
+        weight = weights[tap] if isinstance(tap, np.ndarray) else jnp.asarray(weights)[tap]
+        return jnp.where(tap >= 0, weight * share, 0)
+
+    gradient = Regular((w,)).spread(weighted, (cotangent,), ())
     outer = np.flatnonzero((starts < 0) | (starts + w.size > w.length))
     positions = starts[outer, None] + np.arange(w.size)
     rows, taps = np.nonzero((positions < 0) | (positions >= w.length))

@@ -6,30 +6,19 @@ inputs. Pooling is a chain of stencils, most often one per axis.
 
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, TypeAlias
 
-import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from tilepool.arrays import SUM, Monoid, along, fold, has_long_rows, take, take_rows
+from tilepool.arrays import SUM, Monoid, along, fold, take, take_rows
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
+from tilepool.pooling.spreading import Term, spread_evenly, tap_dtype
 from tilepool.xla.fusion import unfused
-
-# term(tap, *arrays): what an input gets from one window, in which it is tap number `tap`.
-# That number is -1 where no such window exists, and the term must then be zero.
-Term: TypeAlias = Callable[..., Array]
-_MOST_FUSED_PADS = 3  # With more padded reads in one kernel, a CPU no longer vectorises it.
-
-
-def tap_dtype(size: int) -> np.dtype:
-    return np.dtype(np.int8 if size < 128 else np.int32)
 
 
 @jax.tree_util.register_static
@@ -82,58 +71,8 @@ class Regular:
         return lax.platform_dependent(x, cpu=on_cpu, default=reduce_window)
 
     def spread(self, term: Term, per_window: Sequence[Array], per_input: Sequence[Array]) -> Array:
-        """Sum `term` over the windows that hold each input.
-
-        Seen as blocks of one stride, the input lines up with the windows: block b lies in the
-        windows b - lag, for a few lags. That needs no scatter.
-        """
-        windows, rank = self.windows, per_window[0].ndim
-        widths = [min(w.stride, w.length - w.start) for w in windows]
-        blocks = [ceil_div(w.length - w.start, w.stride) for w in windows]
-        ends = [
-            (-w.start, count * width + w.start - w.length)
-            for w, count, width in zip(windows, blocks, widths, strict=True)
-        ]
-        within = [w.axis + 1 + i for i, w in enumerate(windows)]
-        blocked, flat = list(per_window[0].shape), list(per_window[0].shape)
-        for w, count, width in reversed(list(zip(windows, blocks, widths, strict=True))):
-            blocked[w.axis : w.axis + 1] = count, width
-            flat[w.axis] = count * width
-        inputs = [self._pad(x, ends).reshape(blocked) for x in per_input]
-
-        lags = [np.unique(np.arange(w.size) * w.dilation // w.stride).tolist() for w in windows]
-        most = [0] * len(windows)
-        scalar = windows[-1].stride == 1 and not has_long_rows(per_window[0], windows[-1].axis)
-        if len(per_window) > 1 and math.prod(map(len, lags)) > (1 if scalar else _MOST_FUSED_PADS):
-            most = [row[-1] for row in lags]
-            room = [(q, n - w.count) for w, q, n in zip(windows, most, blocks, strict=True)]
-            per_window = unfused(lambda ys: [self._pad(y, room) for y in ys], list(per_window))
-
-        def at_lags(lags: Sequence[int]) -> Array:
-            number, held = np.zeros((), int), np.ones((), bool)
-            for w, lag, width, axis in zip(windows, lags, widths, within, strict=True):
-                tap, rest = np.divmod(lag * w.stride + np.arange(width), w.dilation)
-                number = number * w.size + along(axis, len(blocked), tap)
-                held = held & along(axis, len(blocked), (rest == 0) & (tap < w.size))
-            taps = np.where(held, number, -1).astype(tap_dtype(self.size))
-            rows = zip(windows, lags, most, blocks, strict=True)
-            moves = [(q - m, n - per_window[0].shape[w.axis] - q + m) for w, q, m, n in rows]
-            moved = [jnp.expand_dims(self._pad(y, moves), within) for y in per_window]
-            return term(taps, *moved, *inputs)
-
-        total = functools.reduce(jnp.add, map(at_lags, itertools.product(*lags)))
-        chex.assert_rank(total, rank + len(windows))
-        return self._pad(total.reshape(flat), [(-low, -high) for low, high in ends])
-
-    def _pad(self, x: Array, ends: Sequence[tuple[int, int]]) -> Array:
-        """Pad with zeros, or crop, at both ends of each pooled axis."""
-        for w, (low, high) in zip(self.windows, ends, strict=True):
-            # Pad first: a crop may be longer than the array.
-            for pick in (max, min):
-                if amounts := (pick(low, 0), pick(high, 0), 0) if pick(low, high, 0) else None:
-                    config = [amounts if i == w.axis else (0, 0, 0) for i in range(x.ndim)]
-                    x = lax.pad(x, np.zeros((), x.dtype), config)
-        return x
+        """Sum `term` over the windows that hold each input."""
+        return spread_evenly(self.windows, term, per_window, per_input)
 
 
 def _static() -> Any:

@@ -9,7 +9,8 @@ from jax import Array
 
 from tilepool.arrays import MAX, MIN, SUM, Monoid, fold, widened
 from tilepool.pooling.linear import linear
-from tilepool.pooling.stencils import Regular, Stencil, long_windows, tap_dtype
+from tilepool.pooling.spreading import tap_dtype
+from tilepool.pooling.stencils import Regular, Stencil, long_windows
 from tilepool.xla.fusion import unfused
 
 # Each stencil with its offsets: the number of the winning tap, or `size` in an empty window.

@@ -1,0 +1,161 @@
+"""The way back from evenly spaced windows to their inputs, without a scatter.
+
+Seen as blocks of one stride, the input lines up with the windows: block b lies in the windows
+b - lag, for a few lags. With windows of 3 and a stride of 2, the lags are 0 and 1:
+
+    input       | a b | c d | e f |
+    lag 0       | 0 1 | 0 1 | 0 1 |   the taps that they are in window b
+    lag 1       | 2 - | 2 - | 2 - |   and in window b - 1
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from tilepool.arrays import MOST_UNROLLED, SUM, Index, along, fold, has_long_rows
+from tilepool.geometry.link import ceil_div
+from tilepool.geometry.windows import Windows
+from tilepool.xla.fusion import unfused
+
+# term(tap, *arrays): what an input gets from one window, in which it is tap number `tap`.
+# That number is -1 where no such window exists, and the term must then be zero.
+Term: TypeAlias = Callable[..., Array]
+_MOST_FUSED_PADS = 3  # With more padded reads in one kernel, a CPU no longer vectorises it.
+_WIDEST_TABLE = 4096  # The tap numbers of a wider block would bloat the program as a constant.
+
+
+def tap_dtype(size: int) -> np.dtype:
+    return np.dtype(np.int8 if size < 128 else np.int32)
+
+
+class _Margins(NamedTuple):
+    """Zeros to add at both ends of an axis. Negative amounts crop."""
+
+    axis: int
+    low: int
+    high: int
+
+    def undone(self) -> "_Margins":
+        return _Margins(self.axis, -self.low, -self.high)
+
+
+def _padded(x: Array, margins: Sequence[_Margins]) -> Array:
+    for axis, low, high in margins:
+        # Pad first: a crop may be longer than the array.
+        for amounts in ((max(low, 0), max(high, 0)), (min(low, 0), min(high, 0))):
+            if any(amounts):
+                config = [(*amounts, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)]
+                x = lax.pad(x, np.zeros((), x.dtype), config)
+    return x
+
+
+@dataclasses.dataclass(frozen=True)
+class _Blocks:
+    """One axis of the input, cut into blocks of a stride from where the first window starts."""
+
+    windows: Windows
+    inner_axis: int  # The axis that runs within a block, once every pooled axis is split in two.
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.windows.length - self.windows.start, self.windows.stride)
+
+    @property
+    def width(self) -> int:
+        return min(self.windows.stride, self.windows.length - self.windows.start)
+
+    @property
+    def margins(self) -> _Margins:
+        """What makes whole blocks of the input."""
+        w = self.windows
+        return _Margins(w.axis, -w.start, self.count * self.width + w.start - w.length)
+
+    @property
+    def lag_count(self) -> int:
+        """How many blocks hold a tap of one window."""
+        return min(self.windows.size, ceil_div(self.windows.extent, self.windows.stride))
+
+    @property
+    def longest_lag(self) -> int:
+        return (self.windows.extent - 1) // self.windows.stride
+
+    def lag(self, number: Index) -> Index:
+        w = self.windows
+        return number * max(w.dilation, w.stride) // w.stride
+
+    def delay(self, lag: int) -> _Margins:
+        """What puts window b - lag at block b."""
+        return _Margins(self.windows.axis, lag, self.count - self.windows.count - lag)
+
+    @property
+    def room(self) -> _Margins:
+        """What lets every delay be a slice."""
+        return self.delay(0)._replace(low=self.longest_lag)
+
+    def delayed_slice(self, roomy: Array, lag: Index) -> Array:
+        """`delay` for an array that was given `room`."""
+        axis, first = self.windows.axis, self.longest_lag - lag
+        if isinstance(lag, int):
+            return _padded(roomy, [_Margins(axis, lag - self.longest_lag, -lag)])
+        return lax.dynamic_slice_in_dim(
+            roomy, first, self.count, axis, allow_negative_indices=False
+        )
+
+
+def _tap_numbers(axes: Sequence[_Blocks], lags: Sequence[Index], rank: int) -> Array | np.ndarray:
+    """Which tap each place in a block is, in the window that lies `lags` back, or -1."""
+    static = all(isinstance(lag, int) for lag in lags)
+    xp = np if static and all(blocks.width <= _WIDEST_TABLE for blocks in axes) else jnp
+    number, held = 0, True
+    for blocks, lag in zip(axes, lags, strict=True):
+        w = blocks.windows
+        tap, rest = xp.divmod(lag * w.stride + xp.arange(blocks.width), w.dilation)
+        number = number * w.size + along(blocks.inner_axis, rank, tap)
+        held = held & along(blocks.inner_axis, rank, (rest == 0) & (tap < w.size))
+    size = math.prod(blocks.windows.size for blocks in axes)
+    return xp.where(held, number, -1).astype(tap_dtype(size))
+
+
+def spread_evenly(
+    windows: Sequence[Windows], term: Term, per_window: Sequence[Array], per_input: Sequence[Array]
+) -> Array:
+    """Sum `term` over the windows that hold each input."""
+    axes = [_Blocks(w, w.axis + 1 + i) for i, w in enumerate(windows)]
+    blocked_shape, flat_shape = list(per_window[0].shape), list(per_window[0].shape)
+    for blocks in reversed(axes):
+        axis = blocks.windows.axis
+        blocked_shape[axis : axis + 1] = blocks.count, blocks.width
+        flat_shape[axis] = blocks.count * blocks.width
+    margins = [blocks.margins for blocks in axes]
+    inputs = [_padded(x, margins).reshape(blocked_shape) for x in per_input]
+
+    terms = math.prod(blocks.lag_count for blocks in axes)
+    looped = terms > MOST_UNROLLED
+    scalar = windows[-1].stride == 1 and not has_long_rows(per_window[0], windows[-1].axis)
+    roomy = looped or (len(per_window) > 1 and terms > (1 if scalar else _MOST_FUSED_PADS))
+    if roomy:
+        room = [blocks.room for blocks in axes]
+        per_window = unfused(lambda ys: [_padded(y, room) for y in ys], list(per_window))
+
+    def delayed(y: Array, lags: Sequence[Index]) -> Array:
+        for blocks, lag in zip(axes, lags, strict=True):
+            y = blocks.delayed_slice(y, lag) if roomy else _padded(y, [blocks.delay(int(lag))])
+        return jnp.expand_dims(y, [blocks.inner_axis for blocks in axes])
+
+    def term_at(number: Index) -> Array:
+        lags: list[Index] = []
+        for blocks in reversed(axes):
+            number, own = divmod(number, blocks.lag_count)
+            lags.insert(0, blocks.lag(own))
+        taps = _tap_numbers(axes, lags, len(blocked_shape))
+        return term(taps, *(delayed(y, lags) for y in per_window), *inputs)
+
+    total = fold(SUM, terms, term_at)
+    chex.assert_rank(total, len(blocked_shape))
+    return _padded(total.reshape(flat_shape), [margin.undone() for margin in margins])
