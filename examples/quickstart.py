@@ -9,8 +9,7 @@ import timeit
 import flax.linen as nn
 import jax
 import matplotlib.pyplot as plt
-import numpy as np
-from skimage import color, data, io, util
+from images import read_rgb
 
 import tilepool as tp
 
@@ -37,15 +36,9 @@ parser.add_argument("--tile", type=int, default=256)
 parser.add_argument("--picture", default="quickstart.png")
 options = parser.parse_args()
 try:
-    image = io.imread(options.image) if options.image else data.retina()
-except (OSError, ValueError) as error:
-    parser.error(f"cannot read {options.image} as an image: {error}")
-image = util.img_as_float32(image)
-image = (
-    image[..., :3]
-    if image.ndim == 3 and image.shape[-1] > 2
-    else color.gray2rgb(np.atleast_3d(image)[..., 0])
-)
+    image = read_rgb(options.image)
+except ValueError as error:
+    parser.error(str(error))
 
 params = Net().init(jax.random.key(0), image[:32, :32])
 

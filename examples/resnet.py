@@ -77,13 +77,15 @@ def compare(name, tiled, untiled):
 
 
 def main():
-    from skimage import color, data, io, util
+    from images import read_rgb
 
     # Accelerators multiply in reduced precision by default, which would hide the agreement.
     jax.config.update("jax_default_matmul_precision", "highest")
-    image = io.imread(sys.argv[1]) if sys.argv[1:] else data.retina()
-    image = color.gray2rgb(image) if image.ndim == 2 else image[..., :3]
-    x = ((util.img_as_float32(image) - MEAN) / STD)[None]
+    try:
+        image = read_rgb(sys.argv[1] if sys.argv[1:] else None)
+    except ValueError as error:
+        sys.exit(str(error))
+    x = ((image - MEAN) / STD)[None]
     model, variables, tile_shape = ResNet(), pretrained_variables(), (1024, 1024)
 
     def trunk(x, variables):
