@@ -58,7 +58,10 @@ BY_RULE = {
     "SpatialMaxPooling(3, 2, 2, 1, 1, 0)": bigdl(np.max, range(6), range(-1, 10, 2), 2, 3),
     "SpatialMaxPooling(2, 2, 2, 2).ceil()": bigdl(np.max, range(0, 7, 2), range(0, 11, 2), 2, 2),
     "SpatialMaxPooling(3, 3, 2, 2, -1, -1)": bigdl(np.max, range(-1, 6, 2), range(-1, 10, 2), 3, 3),
-    "SpatialAveragePooling(2, 2, 1, 1, -1, -1)": bigdl(np.mean, range(7), range(11), 2, 2),
+    "SpatialAveragePooling(2, 2, 1, 1, -1, -1)": bigdl(np.sum, range(7), range(11), 2, 2) / 4,
+    "SpatialAveragePooling(2, 2, 1, 1, -1, -1).setCountExcludePad()": bigdl(
+        np.mean, range(7), range(11), 2, 2
+    ),
     "Max pooling, 2 x 2": by_starts(np.max, [0, 2, 4, 5], [0, 2, 4, 6, 8, 9], 2, 2),
     "ImgTileSubnetLayer, tiles of 4 and strides of 3": -np.pad(
         LAST, [(0, 0), (0, 0), (0, 2), (0, 0)]
