@@ -1,5 +1,8 @@
+import ast
+import dataclasses
 import inspect
 import re
+import textwrap
 
 import jax
 import numpy as np
@@ -16,9 +19,26 @@ WINDOWED = [
 ]
 
 
+def written_docstring(value):
+    """The docstring in the source. A class's `__doc__` may be inherited, or made by `dataclass`."""
+    return ast.get_docstring(ast.parse(textwrap.dedent(inspect.getsource(value))).body[0])
+
+
 @pytest.mark.parametrize("name", tp.__all__)
 def test_every_public_name_is_documented(name):
-    assert inspect.getdoc(getattr(tp, name))
+    assert written_docstring(getattr(tp, name))
+
+
+def test_a_generated_or_inherited_docstring_does_not_count():
+    @dataclasses.dataclass
+    class BareRecord:
+        size: int
+
+    class BareError(ValueError):
+        pass
+
+    assert written_docstring(BareRecord) is None
+    assert written_docstring(BareError) is None
 
 
 @pytest.mark.parametrize("name", WINDOWED)
