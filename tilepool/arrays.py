@@ -14,6 +14,7 @@ T = TypeVar("T")
 Index: TypeAlias = int | Array  # An int in unrolled code, and traced in a loop.
 MOST_UNROLLED = 32
 _MOST_LOOPED = 4096
+_LARGEST_STACKED_TERM = 256
 _SHORTEST_ROW = 16
 
 
@@ -50,10 +51,29 @@ def fold(monoid: Monoid, count: int, term: Callable[[Any], Array]) -> Array:
         terms = jax.vmap(term)(jnp.arange(count))
         return lax.reduce(terms, monoid.identity(terms.dtype), monoid.spelled_out, (0,))
 
+    def in_parts() -> Array:
+        """A loop of loops, which rounds a sum far less often in a row than one loop does."""
+        size = math.isqrt(count)
+        parts, rest = divmod(count, size)
+
+        def part(first: Index, size: int) -> Array:
+            return fold(monoid, size, lambda i: term(first + i))
+
+        def add_part(i: Array, total: Array) -> Array:
+            return monoid.combine(total, part(i * size, size))
+
+        last = part((parts - 1) * size, size + rest)
+        return lax.fori_loop(np.int32(0), np.int32(parts - 1), add_part, last)
+
+    def on_cpu() -> Array:
+        if count <= _MOST_LOOPED:
+            return one_by_one()
+        # A CPU stores all the terms before it reduces them.
+        size = math.prod(n for n in jax.eval_shape(lambda: term(0)).shape if isinstance(n, int))
+        return all_at_once() if size <= _LARGEST_STACKED_TERM else in_parts()
+
     if count <= MOST_UNROLLED:
         return one_by_one()
-    # A CPU would store all the terms before it reduces them.
-    on_cpu = one_by_one if count <= _MOST_LOOPED else all_at_once
     return lax.platform_dependent(cpu=on_cpu, default=all_at_once)
 
 
@@ -76,12 +96,28 @@ def along(axis: int, rank: int, vector: Any) -> Any:
     return vector.reshape([-1 if i == axis else 1 for i in range(rank)])
 
 
+def index_dtype(count: int) -> np.dtype:
+    """JAX's default integer, which must be able to number `count` elements."""
+    dtype = jnp.result_type(int)
+    if count >= jnp.iinfo(dtype).max:
+        raise ValueError(
+            f"Pooling must number {count} places here, which is too many for {dtype} indices.\n"
+            'Call jax.config.update("jax_enable_x64", True) first.'
+        )
+    return dtype
+
+
+def _clamped(positions: Array | np.ndarray, length: int) -> Array | np.ndarray:
+    index_dtype(length)
+    return positions.clip(0, length - 1)
+
+
 def take(x: Array, positions: Any, axis: int) -> Array:
     """Read `x` at `positions` along an axis, clamped to its ends."""
     others = [i if i < axis else i + positions.ndim - 1 for i in range(x.ndim) if i != axis]
     return lax.gather(
         x,
-        positions.clip(0, x.shape[axis] - 1)[..., None],
+        _clamped(positions, x.shape[axis])[..., None],
         lax.GatherDimensionNumbers(tuple(others), (axis,), (axis,)),
         tuple(1 if i == axis else n for i, n in enumerate(x.shape)),
         mode="promise_in_bounds",
@@ -102,7 +138,7 @@ def take_rows(x: Array, positions: Array, axis: int) -> Array:
     if not has_long_rows(x, axis):
         return take(x, positions, axis)
     row, lead = x.shape[axis + 1 :], tuple(range(axis))
-    places = along(axis, axis + 1, positions.clip(0, x.shape[axis] - 1)) + jnp.zeros_like(
+    places = along(axis, axis + 1, _clamped(positions, x.shape[axis])) + jnp.zeros_like(
         x[..., :1, *[0] * len(row)], positions.dtype
     )
     numbers = lax.GatherDimensionNumbers(
@@ -120,5 +156,17 @@ def widened(x: Array) -> Array:
 
 
 def narrowed(result: Array, x: Array) -> Array:
-    """Undo `widened(x)` on a result, unless `x` holds integers."""
-    return result.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else result
+    """Undo `widened(x)` on a result, unless the dtype of `x` has no NaN.
+
+    Integers have none, and nor do the floats of under 8 bits, which would hide an overflow or an
+    empty window behind an ordinary number.
+    """
+    has_nan = jnp.issubdtype(x.dtype, jnp.inexact) and np.isnan(np.array(np.nan, x.dtype))
+    return result.astype(x.dtype) if has_nan else result
+
+
+def in_whole_bytes(x: Array) -> Array:
+    """`x` with integers of under 8 bits as int8 or uint8, which more operations accept."""
+    if jnp.issubdtype(x.dtype, jnp.integer) and jnp.iinfo(x.dtype).bits < 8:
+        return x.astype(jnp.int8 if jnp.issubdtype(x.dtype, jnp.signedinteger) else jnp.uint8)
+    return x

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 from hypothesis import assume
@@ -12,7 +13,7 @@ def axis_windows(n, k, s, padding, d, remainder):
     """Per window, its positions in the input, and how many taps the padded input holds."""
     span = d * (k - 1) + 1
     if isinstance(padding, str):
-        total = 0 if padding == "VALID" else max(0, (math.ceil(n / s) - 1) * s + span - n)
+        total = 0 if padding == "VALID" else max(0, (n - 1) // s * s + span - n)
         low = total - total // 2 if padding == "SAME_LOWER" else total // 2
         padding = (low, total - low)
     low, high = padding
@@ -21,13 +22,16 @@ def axis_windows(n, k, s, padding, d, remainder):
         starts = list(range(room % s if remainder == "center" else 0, room + 1, s))
         starts = [i * s + starts[0] // 2 for i in range(len(starts))]
     else:
-        starts = [i * s for i in range(math.ceil(room / s) + 1)]
+        starts = [i * s for i in range(math.ceil(Fraction(room, s)) + 1)]
         if len(starts) > 1 and starts[-1] - low >= end:
             starts.pop()
         if remainder == "shift":
             starts = [min(start, room) for start in starts if room >= 0]
-    taps = [[start - low + j * d for j in range(k)] for start in starts]
-    return [([i for i in row if 0 <= i < end], sum(i < n + high for i in row)) for row in taps]
+    taps = [range(start - low, start - low + span, d) for start in starts]
+    return [
+        ([i for i in range(end) if i in row], len(range(row.start, min(row.stop, n + high), d)))
+        for row in taps
+    ]
 
 
 def windows(shape, window_shape, strides, padding, dilation, remainder, axes):

@@ -44,6 +44,11 @@ def test_dilated_windows_have_a_gradient():
     assert gradient_of_sum(tp.max_pool, [1, 3, 4, 2], (2,), 1, dilation=2) == [0, 1, 1, 0]
 
 
+@pytest.mark.parametrize("pool", [tp.max_pool, tp.sum_pool])
+def test_windows_of_one_element_can_crop(pool):
+    assert pool(np.arange(5.0), (1,), padding=[(-1, 0)]).tolist() == [1, 2, 3, 4]
+
+
 def test_the_last_axis_can_be_pooled():
     assert tp.max_pool([[1, 2], [3, 4]], 2, axes=-1).tolist() == [[2], [4]]
 

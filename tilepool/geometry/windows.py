@@ -48,6 +48,11 @@ class Windows:
         start = self.start - self.shift
         return Link.window(self.extent + self.shift, self.stride, start)
 
+    def numbers(self, count: int) -> np.ndarray:
+        """`arange(count)`, in a dtype that holds every position of these windows."""
+        reach = abs(self.start) + self.count * self.stride + self.size * self.dilation
+        return np.arange(count, dtype=np.int64 if reach < 2**62 else object)
+
     def starts(self, index: Any) -> Any:
         """Where the windows at `index`, an int or any array of them, start."""
         starts = self.start + index * self.stride
@@ -145,8 +150,10 @@ def _lay(
     start = (room % stride // 2 if remainder == "center" else 0) - low
     shift, overhang = (excess, 0) if remainder == "shift" else (0, excess)
     windows = Windows(axis, length, size, stride, dilation, start, count, shift, overhang)
-    # A window between two others can be empty only if its taps step over the whole input.
-    suspects = np.arange(count) if length < dilation else np.array([0, count - 1])
+    # A window between two others can be empty only if its taps step over the whole input. The
+    # places where they land then repeat, after at most one window for each.
+    leading = min(count, max(length, 0) + 1) if length < dilation else 1
+    suspects = np.append(windows.numbers(leading), windows.numbers(1) + (count - 1))
     empty = suspects[windows.taps_within(suspects, 0, length) <= 0]
     if empty.size:
         raise ValueError(

@@ -12,14 +12,17 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from tilepool.annotation import Annotation, annotate
-from tilepool.arrays import SUM, along, fold, narrowed, take, take_rows, widened
+from tilepool.arrays import MOST_UNROLLED, SUM, along, fold, narrowed, take, take_rows, widened
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
+from tilepool.geometry.clipping import without_idle_steps
 from tilepool.geometry.windows import Windows, lay_windows
 from tilepool.pooling.entry import as_array
 from tilepool.pooling.linear import linear
 from tilepool.pooling.stencils import Regular
 from tilepool.xla.fusion import unfused
+
+_LONGEST_EXACT = 1024  # Longer filters would take long to work out in whole numbers.
 
 
 def blur_pool(
@@ -50,10 +53,7 @@ def blur_pool(
 def _blur_pool(windows: tuple[Windows, ...], x: Array) -> Array:
     y = widened(x)
     for w in reversed(windows):
-        forward, back = (
-            functools.partial(unfused, functools.partial(f, w)) for f in (_filter, _share)
-        )
-        y = linear(forward, back, y)
+        y = _blurred_along(w, y)
     # At the far end, an even filter's reflection reaches one element further back than it does.
     links = tuple(
         (w.axis - x.ndim, dataclasses.replace(w.link, low=-(w.size // 2))) for w in windows
@@ -61,16 +61,45 @@ def _blur_pool(windows: tuple[Windows, ...], x: Array) -> Array:
     return annotate(narrowed(y, x), [x], Annotation("blur_pool", "values", links))
 
 
-def _binomial(size: int, dtype: Any) -> np.ndarray:
-    return np.array([math.comb(size - 1, i) / 2 ** (size - 1) for i in range(size)], dtype)
+def _blurred_along(w: Windows, x: Array) -> Array:
+    # Taps that lie a period of the reflection apart read the same element, so they are merged.
+    period = _period(w.length)
+    weights = _binomial(w.size, min(w.size, period)).astype(x.dtype)
+    w = without_idle_steps(dataclasses.replace(w, size=len(weights), start=-(-w.start % period)))
+    if w.size > MOST_UNROLLED:
+        # The way back from reflected taps grows with the square of their number.
+        x = take(x, _reflected(jnp.arange(w.start, w.stop), w.length), w.axis)
+        w = dataclasses.replace(w, start=0, length=w.stop - w.start)
+    forward, back = (
+        functools.partial(unfused, functools.partial(f, w, weights)) for f in (_filter, _share)
+    )
+    return linear(forward, back, x)
+
+
+def _binomial(size: int, period: int) -> np.ndarray:
+    """The filter of `size` taps, with those that lie `period` apart added up."""
+    if size <= _LONGEST_EXACT:
+        weights = [math.comb(size - 1, i) / 2 ** (size - 1) for i in range(size)]
+        return np.bincount(np.arange(size) % period, weights)
+    # The filter is [1, 1] / 2 applied size - 1 times, which in the spectrum is a power.
+    frequencies = np.arange(period // 2 + 1)
+    with np.errstate(divide="ignore"):
+        log_gain = np.log1p(-(np.sin(np.pi * frequencies / period) ** 2)) / 2
+    half_turns = frequencies * ((size - 1) % (2 * period)) % (2 * period) / period
+    spectrum = np.exp(float(size - 1) * log_gain) * np.exp(-1j * np.pi * half_turns)
+    return np.fft.irfft(spectrum, period).clip(0)
+
+
+def _period(length: int) -> int:
+    return max(1, 2 * length - 2)
 
 
 def _reflected(positions: Any, length: int) -> Any:
-    return length - 1 - abs(positions % max(1, 2 * length - 2) - (length - 1))
+    return length - 1 - abs(positions % _period(length) - (length - 1))
 
 
-def _filter(w: Windows, x: Array) -> Array:
-    weights, starts = jnp.asarray(_binomial(w.size, x.dtype)), w.starts(jnp.arange(w.count))
+def _filter(w: Windows, table: np.ndarray, x: Array) -> Array:
+    weights, starts = jnp.asarray(table), w.starts(jnp.arange(w.count))
 
     def term(tap: Any) -> Array:
         return weights[tap] * take_rows(x, _reflected(starts + tap, w.length), w.axis)
@@ -78,9 +107,9 @@ def _filter(w: Windows, x: Array) -> Array:
     return fold(SUM, w.size, term)
 
 
-def _share(w: Windows, cotangent: Array) -> Array:
+def _share(w: Windows, weights: np.ndarray, cotangent: Array) -> Array:
     """Spread as if the padding were zeros, then add what the few outer windows reflect."""
-    weights, starts = _binomial(w.size, cotangent.dtype), w.starts(np.arange(w.count))
+    starts = w.starts(np.arange(w.count))
 
     def weighted(tap: Array | np.ndarray, share: Array) -> Array:
         weight = weights[tap] if isinstance(tap, np.ndarray) else jnp.asarray(weights)[tap]

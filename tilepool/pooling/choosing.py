@@ -12,34 +12,55 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tilepool.arrays import along, in_turns, take
+from tilepool.arrays import Index, along, in_turns, index_dtype, take
+from tilepool.geometry.clipping import Clipped, clipped, is_mostly_padding, trimmed
 from tilepool.geometry.windows import Windows
 from tilepool.xla.fusion import unfused
 
 T = TypeVar("T")
+_MOST_TAPS = 2**30 - 1  # Rules number the taps in int32, and may add two such numbers.
+
+
+def _cheapest(windows: Sequence[Windows]) -> list[Windows | Clipped]:
+    return [clipped(w) if is_mostly_padding(w) else w for w in map(trimmed, windows)]
+
+
+def _padding(w: Windows | Clipped) -> tuple[int, int, int]:
+    """Clipped windows read all their padding from one place, just past the input."""
+    return (0, 1, 0) if isinstance(w, Clipped) else (-w.start, w.stop - w.length, 0)
 
 
 class Taps:
     """The taps of `windows` in some arrays, each given with the value that pads it."""
 
     def __init__(self, windows: Sequence[Windows], *arrays: tuple[Array, Any]) -> None:
-        self.windows, self.size = windows, math.prod(w.size for w in windows)
-        ends = {w.axis: (-w.start, w.stop - w.length, 0) for w in windows}
+        self.windows = _cheapest(windows)
+        self.size = math.prod(w.size for w in self.windows)
+        if self.size > _MOST_TAPS:
+            raise ValueError(
+                f"A window of {self.size} elements is too large to choose one from.\n"
+                f"Use a window_shape of at most {_MOST_TAPS} elements."
+            )
+        ends = {w.axis: _padding(w) for w in self.windows}
 
         def padded(x: Array, fill: Array) -> Array:
             return lax.pad(x, fill, [ends.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
 
         self.arrays = [unfused(padded, x, np.array(fill, x.dtype)) for x, fill in arrays]
 
-    def __getitem__(self, number: Any) -> list[Array]:
+    def __getitem__(self, number: Index) -> list[Array]:
         arrays = self.arrays
         for w in reversed(self.windows):
             number, tap = divmod(number, w.size)
-            arrays = [_tap_along(w, x, tap * w.dilation) for x in arrays]
+            arrays = [_tap_along(w, x, tap) for x in arrays]
         return arrays
 
     def scan(self, step: Callable[..., T], carry: T) -> T:
-        """Apply `carry = step(carry, number, *taps)` for each tap, in row-major order."""
+        """Apply `carry = step(carry, number, *taps)` for each tap, in row-major order.
+
+        A step must reach each part of its result from the same part of `carry` by one path only.
+        With two, the time that XLA takes to compile doubles with every unrolled step.
+        """
         # A whole row per turn makes its taps neighbours in memory.
         row = self.windows[-1].size
         width = row if 8 <= row <= 16 else 8
@@ -50,7 +71,11 @@ class Taps:
         return jnp.full_like(self[0][0], value, dtype)
 
 
-def _tap_along(w: Windows, x: Array, offset: Any) -> Array:
+def _tap_along(w: Windows | Clipped, x: Array, tap: Index) -> Array:
+    offset = tap * w.dilation
+    if isinstance(w, Clipped):
+        positions = jnp.where(jnp.asarray(w.sizes) > tap, jnp.asarray(w.firsts) + offset, w.length)
+        return take(x, positions, w.axis)
     if w.shift:
         return take(x, w.starts(jnp.arange(w.count)) - w.start + offset, w.axis)
     reach = (w.count - 1) * w.stride + 1
@@ -62,12 +87,14 @@ def _tap_along(w: Windows, x: Array, offset: Any) -> Array:
 
 def chosen(x: Array, windows: Sequence[Windows], numbers: Array, otherwise: float) -> Array:
     """Tap `numbers` of each window, or `otherwise` where the number is negative."""
+    dtype = index_dtype(math.prod(x.shape[w.axis] for w in windows))
     places: Any = 0
     rest, plane = numbers, 1
-    for w in reversed(windows):
+    for w in reversed(_cheapest(windows)):
         rest, tap = lax.div(rest, np.int32(w.size)), lax.rem(rest, np.int32(w.size))
-        starts = along(w.axis, x.ndim, w.starts(jnp.arange(w.count)))
-        places, plane = places + plane * (starts + tap * w.dilation), plane * x.shape[w.axis]
+        starts = w.firsts if isinstance(w, Clipped) else w.starts(jnp.arange(w.count))
+        positions = along(w.axis, x.ndim, jnp.asarray(starts)) + tap.astype(dtype) * w.dilation
+        places, plane = places + plane * positions, plane * x.shape[w.axis]
     axes = [w.axis for w in windows]
     together = range(axes[0], axes[0] + len(axes))
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -11,11 +12,26 @@ from tilepool.annotation import Annotation, annotate
 from tilepool.geometry.windows import Windows
 
 
-def as_array(x: Any) -> Array:
-    return x if isinstance(x, Array) else jnp.asarray(x)
+def as_array(x: ArrayLike) -> Array:
+    x = x if isinstance(x, Array) else jnp.asarray(x)
+    if not (x.dtype == bool or jnp.issubdtype(x.dtype, jnp.number)):
+        raise TypeError(
+            f"Pooling needs numbers or booleans, but got an array of {x.dtype}.\n"
+            "Check the order of the arguments."
+        )
+    if jnp.issubdtype(x.dtype, jnp.floating) and not _has_zero(x.dtype):
+        raise TypeError(
+            f"{x.dtype} has no zero, which padding, masks and gradients need.\n"
+            "Pool x.astype(jnp.float32) instead."
+        )
+    return x
 
 
-def as_real(x: Any, operation: str) -> Array:
+def _has_zero(dtype: np.dtype) -> bool:
+    return float(np.array(0.0, dtype)) == 0
+
+
+def as_real(x: ArrayLike, operation: str) -> Array:
     x = as_array(x)
     if x.dtype.kind == "c":
         raise TypeError(

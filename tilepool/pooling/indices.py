@@ -11,8 +11,10 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from tilepool.annotation import Annotation, annotate
+from tilepool.arrays import index_dtype
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
+from tilepool.geometry.clipping import trimmed
 from tilepool.geometry.link import Link
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.pooling.entry import as_array, as_mask, as_real, described, presence, readable
@@ -46,26 +48,16 @@ def max_pool_with_indices(
     return _with_indices(windows, x, as_mask(where, x))
 
 
-def _index_dtype(count: int) -> jnp.dtype:
-    dtype = jnp.result_type(int)
-    if count >= jnp.iinfo(dtype).max:
-        raise ValueError(
-            f"The pooled axes hold {count} elements, which is too many for {dtype} indices.\n"
-            'Call jax.config.update("jax_enable_x64", True) first.'
-        )
-    return dtype
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _with_indices(
     windows: tuple[Windows, ...], x: Array, mask: Array | None
 ) -> tuple[Array, Array]:
     pooled = {w.axis for w in windows}
     shape = [n if axis in pooled else 1 for axis, n in enumerate(x.shape)]
-    labels = 1 + lax.iota(_index_dtype(math.prod(shape)), math.prod(shape)).reshape(shape)
+    labels = 1 + lax.iota(index_dtype(math.prod(shape)), math.prod(shape)).reshape(shape)
     present = presence(mask, x, windows)
     # Windows of one element need no stencil, but then nothing would notice what is absent.
-    stencils = stencils_for(windows) or [Regular(windows[:1])]
+    stencils = stencils_for(windows) or [Regular((trimmed(windows[0]),))]
     y, found = labelled_maxima(readable(labels, windows), readable(x, windows), present, stencils)
     y = described(y, "max_pool_with_indices", windows, x, mask)
     links = tuple((w.axis - x.ndim, w.link) for w in windows)
@@ -118,7 +110,7 @@ def _unpool(lengths: tuple[tuple[int, int], ...], values: Array, indices: Array)
         x = jnp.moveaxis(x, axes, together)
         return lax.collapse(x, together.start, together.stop)
 
-    y = _placed(first, size, flat(values), flat(indices).astype(_index_dtype(size)))
+    y = _placed(first, size, flat(values), flat(indices).astype(index_dtype(size)))
     y = jnp.moveaxis(y.reshape(*y.shape[:first], *plane, *y.shape[first + 1 :]), together, axes)
     links = tuple((axis - y.ndim, Link()) for axis in axes)
     return annotate(y, [values, indices], Annotation("max_unpool", "unpooled", links))

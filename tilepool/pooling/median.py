@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from tilepool.arrays import narrowed, widened
+from tilepool.arrays import in_whole_bytes, narrowed, widened
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.pooling.choosing import Taps, chosen
@@ -62,6 +62,9 @@ def _median_pool(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> 
 
 def _sort_keys(x: Array) -> Array:
     """Unsigned integers in the same order as `x`."""
+    x = in_whole_bytes(x)
+    if jnp.issubdtype(x.dtype, jnp.floating) and jnp.finfo(x.dtype).bits < 8:
+        x = x.astype(jnp.float16)
     dtype = np.dtype(f"uint{8 * x.dtype.itemsize}")
     if x.dtype.kind in "ub":
         return x.astype(dtype)
@@ -83,9 +86,8 @@ def _key_of_rank(taps: Taps, rank: Any) -> Array:
     dtype = taps.arrays[0].dtype
 
     def if_low_enough(best: Array, key: Array) -> Array:
-        return jnp.where(
-            _count(taps, lambda other, _: other < key) <= rank, lax.max(best, key), best
-        )
+        low_enough = _count(taps, lambda other, _: other < key) <= rank
+        return lax.max(best, jnp.where(low_enough, key, 0))
 
     if taps.size <= _MOST_COMPARED:
         return taps.scan(lambda best, _, key, kind: if_low_enough(best, key), taps.full(0, dtype))
@@ -100,12 +102,14 @@ def _key_of_rank(taps: Taps, rank: Any) -> Array:
 def _first_with(taps: Taps, wanted: Array) -> Array:
     """The number of the first NaN, or else of the first tap with the `wanted` key, or else -1."""
 
-    def visit(best: Array, number: Any, key: Array, kind: Array) -> Array:
-        score = jnp.where((key == wanted) & (kind == _PRESENT), number + taps.size, best)
-        return jnp.minimum(best, jnp.where(kind == _NAN, number, score))
+    nothing = 2 * taps.size
 
-    best = taps.scan(visit, taps.full(2 * taps.size, np.int32))
-    return jnp.where(best == 2 * taps.size, -1, lax.rem(best, np.int32(taps.size)))
+    def visit(best: Array, number: Any, key: Array, kind: Array) -> Array:
+        score = jnp.where((key == wanted) & (kind == _PRESENT), number + taps.size, nothing)
+        return jnp.minimum(best, jnp.where(kind == _NAN, number, score).astype(best.dtype))
+
+    best = taps.scan(visit, taps.full(nothing, np.int32))
+    return jnp.where(best == nothing, -1, lax.rem(best, np.int32(taps.size)))
 
 
 def _middle_taps(windows: Sequence[Windows], x: Array, present: Array | None) -> list[Array]:

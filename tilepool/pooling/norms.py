@@ -16,10 +16,13 @@ from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.pooling.entry import as_array, as_mask, described, readable
 from tilepool.pooling.linear import linear
-from tilepool.pooling.stencils import Regular, Stencil, stencils_for
+from tilepool.pooling.slopes import magnitude
+from tilepool.pooling.stencils import Regular, Stencil, stencils_for, tap_or_identity
 from tilepool.pooling.totals import accumulate, sums
 from tilepool.pooling.winners import extremes
 from tilepool.xla.fusion import unfused
+
+_tap_or_zero = functools.partial(tap_or_identity, SUM)
 
 
 def lp_pool(
@@ -56,10 +59,8 @@ def lp_pool(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _lp_pool(windows: tuple[Windows, ...], p: float, x: Array, mask: Array | None) -> Array:
-    wide = widened(x if mask is None else jnp.where(mask, x, jnp.zeros((), x.dtype)))
-    # Unlike `abs`, this has no slope at zero.
-    sizes = jnp.abs(wide) if x.dtype.kind == "c" else wide * jnp.sign(wide)
-    sizes, stencils = readable(sizes, windows), stencils_for(windows)
+    wide = widened(x) if mask is None else jnp.where(mask, widened(x), 0)
+    sizes, stencils = readable(magnitude(wide), windows), stencils_for(windows)
     if p == 1:
         y = sums(sizes, stencils)
     elif p == math.inf:
@@ -98,11 +99,6 @@ def _norms(p: float, stencil: Stencil, sizes: Array) -> Array:
     return unfused(scaled_by_the_largest, stencil, sizes)
 
 
-def _tap_or_zero(stencil: Stencil, x: Array, number: Any) -> Array:
-    values, inside = stencil.tap(x, number)
-    return jnp.where(inside, values, 0)
-
-
 @_norms.defjvp
 def _norms_tangent(p: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
     def slope(size: Array, norm: Array) -> Array:
@@ -116,7 +112,9 @@ def _norms_tangent(p: float, primals: Any, tangents: Any) -> tuple[Array, Array]
 
     def pull(cotangent: Array, stencil: Stencil, sizes: Array, norms: Array) -> Array:
         def term(tap: Array, cotangent: Array, norm: Array, size: Array) -> Array:
-            return jnp.where((tap >= 0) & (norm != 0), cotangent * slope(size, norm), 0)
+            # A long window's parts include some that nothing uses, whose NaN must stay there.
+            used = (tap >= 0) & (norm != 0) & (cotangent != 0)
+            return jnp.where(used, cotangent * slope(size, norm), 0)
 
         return stencil.spread(term, (cotangent, norms), (sizes,))
 

@@ -14,11 +14,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tilepool.arrays import SUM, Monoid, along, fold, take, take_rows
+from tilepool.arrays import SUM, Index, Monoid, along, fold, take, take_rows
+from tilepool.geometry.clipping import clipped, is_sparse, trimmed
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
 from tilepool.pooling.spreading import Term, spread_evenly, tap_dtype
 from tilepool.xla.fusion import unfused
+
+_LONGEST_FOLDED = 4096
 
 
 @jax.tree_util.register_static
@@ -66,6 +69,9 @@ class Regular:
                 return fold(monoid, self.size, lambda number: self.tap(x, number)[0])
             return reduce_window(x, monoid.spelled_out)
 
+        if self.size == 1:
+            # XLA takes a window of one element for a copy, and aborts if its padding crops.
+            return tap_or_identity(monoid, self, x, 0)
         if any(w.stride < w.size and w.count > 1 for w in self.windows):
             return reduce_window(x)
         return lax.platform_dependent(x, cpu=on_cpu, default=reduce_window)
@@ -82,7 +88,10 @@ def _static() -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Listed:
-    """Windows along one axis with any rising starts and stops, which may be traced."""
+    """Windows along one axis with any starts and stops, which may be traced.
+
+    They must rise, unless `depth` counts all the windows.
+    """
 
     starts: Array
     stops: Array
@@ -99,23 +108,28 @@ class Listed:
         return take_rows(x, positions, self.axis), along(self.axis, x.ndim, inside)
 
     def reduce(self, x: Array, monoid: Monoid) -> Array:
-        def padded_tap(stencil: Listed, x: Array, number: Any) -> Array:
-            values, inside = stencil.tap(x, number)
-            return jnp.where(inside, values, monoid.identity(x.dtype))
+        def reduce(stencil: Listed, x: Array) -> Array:
+            return fold(monoid, self.size, functools.partial(tap_or_identity, monoid, stencil, x))
 
-        return unfused(
-            lambda *args: fold(monoid, self.size, functools.partial(padded_tap, *args)), self, x
-        )
+        return unfused(reduce, self, x)
 
     def spread(self, term: Term, per_window: Sequence[Array], per_input: Sequence[Array]) -> Array:
         positions = jnp.arange(self.length)
-        # Stops rise, so counting those up to a position finds the first window over it.
-        first = jnp.zeros_like(positions).at[self.stops].add(1, mode="drop").cumsum()
+        try_all = self.depth >= len(self.starts)
+        first = jnp.zeros_like(positions)
+        if not try_all:
+            # Stops rise, so counting those up to a position finds the first window over it.
+            # XLA would count while it compiles, which for a long axis takes it seconds.
+            is_short = self.length <= _LONGEST_FOLDED
+            stops = self.stops if is_short else lax.optimization_barrier(self.stops)
+            first = first.at[stops].add(1, mode="drop").cumsum()
 
         def from_window(lag: Any) -> Array:
             window = first + lag
             tap, rest = jnp.divmod(positions - take(self.starts, window, 0), self.dilation)
             held = (window < len(self.starts)) & (tap >= 0) & (rest == 0)
+            if try_all:
+                held &= positions < take(self.stops, window, 0)
             taps = jnp.where(held, tap, -1).astype(tap_dtype(self.size))
             moved = [take_rows(y, window, self.axis) for y in per_window]
             return term(along(self.axis, moved[0].ndim, taps), *moved, *per_input)
@@ -128,9 +142,15 @@ _MOST_JOINT_TAPS = 27
 _MOST_SHIFTED_OVERLAP = 8
 
 
+def tap_or_identity(monoid: Monoid, stencil: Stencil, x: Array, number: Index) -> Array:
+    """Tap `number` of every window, with the monoid's identity for padding."""
+    values, inside = stencil.tap(x, number)
+    return jnp.where(inside, values, monoid.identity(x.dtype))
+
+
 def stencils_for(windows: Sequence[Windows]) -> list[Stencil]:
     """Stencils that apply `windows`: last axis first, so that ties resolve in row-major order."""
-    windows = [w for w in windows if (w.size, w.start, w.count) != (1, 0, w.length)]
+    windows = [w for w in map(trimmed, windows) if (w.size, w.start, w.count) != (1, 0, w.length)]
     joint = Regular(tuple(windows))
     apart = all(w.complete and w.extent <= w.stride and not w.shift for w in windows)
     if windows and apart and joint.size <= _MOST_JOINT_TAPS:
@@ -139,9 +159,14 @@ def stencils_for(windows: Sequence[Windows]) -> list[Stencil]:
 
 
 def _stencils_along(w: Windows) -> list[Stencil]:
+    if is_sparse(w):
+        held = clipped(w)
+        firsts, stops = jnp.asarray(held.firsts), jnp.asarray(held.stops)
+        return [Listed(firsts, stops, w.axis, w.length, held.size, w.count, held.dilation)]
     if not w.shift:
         return [Regular((w,))]
-    starts, depth = w.starts(jnp.arange(w.count)), ceil_div(w.extent, w.stride) + 1
+    starts = w.starts(jnp.arange(w.count))
+    depth = min(w.count, ceil_div(w.extent, w.stride) + 1)
     if depth <= _MOST_SHIFTED_OVERLAP or w.length < w.dilation:
         return [Listed(starts, starts + w.extent, w.axis, w.length, w.size, depth, w.dilation)]
     # Long windows are cheapest at every position, from which the wanted ones are picked.

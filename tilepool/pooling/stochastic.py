@@ -15,6 +15,7 @@ from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.pooling.choosing import Taps, chosen
 from tilepool.pooling.entry import as_mask, as_real, described, readable
+from tilepool.pooling.slopes import square
 from tilepool.pooling.sums import window_sums
 from tilepool.xla.fusion import unfused
 
@@ -53,9 +54,8 @@ def stochastic_pool(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _expected(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Array:
-    # Masking first keeps an absent NaN out of the square's gradient.
     wide = widened(x) if mask is None else jnp.where(mask, widened(x), 0)
-    total, squares = window_sums(wide, windows), window_sums(wide * wide, windows)
+    total, squares = window_sums(wide, windows), window_sums(square(wide), windows)
     y = jnp.where(total <= 0, 0, squares / jnp.where(total <= 0, 1, total))
     return described(narrowed(y, x), "stochastic_pool", windows, x, mask)
 

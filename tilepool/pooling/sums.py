@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from tilepool.arrays import along, narrowed, widened
+from tilepool.arrays import along, in_whole_bytes, index_dtype, narrowed, widened
 from tilepool.geometry.arguments import Ints
+from tilepool.geometry.clipping import clipped, is_sparse, trimmed
+from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.pooling.entry import as_array, as_mask, described, presence, readable
 from tilepool.pooling.stencils import stencils_for
@@ -76,19 +77,31 @@ def window_sums(x: Array, windows: Sequence[Windows], mask: Array | None = None)
 @functools.partial(jax.jit, static_argnums=0)
 def _sum_pool(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Array:
     floats = jnp.issubdtype(x.dtype, jnp.inexact)
-    wide = widened(x) if floats else x.astype(jax.eval_shape(jnp.sum, x).dtype)
+    wide = widened(x) if floats else x.astype(jax.eval_shape(jnp.sum, in_whole_bytes(x)).dtype)
     return described(narrowed(window_sums(wide, windows, mask), x), "sum_pool", windows, x, mask)
 
 
-def _tap_counts(windows: Sequence[Windows], with_padding: bool, like: Array) -> Any:
-    counts: Any = 1.0
+def _counts_with_padding(w: Windows, dtype: DTypeLike) -> Array:
+    last = ceil_div(w.extent - w.overhang, w.dilation)
+    return jnp.where(jnp.arange(w.count) == w.count - 1, float(last), float(w.size)).astype(dtype)
+
+
+def _counts_without_padding(w: Windows, dtype: DTypeLike) -> Array:
+    w = trimmed(w)
+    if is_sparse(w):
+        return jnp.asarray(clipped(w).sizes, dtype)
+    numbers = jnp.arange(w.count, dtype=index_dtype(w.stop - w.start))
+    return w.taps_within(numbers, 0, w.length).astype(dtype)
+
+
+def _tap_counts(windows: Sequence[Windows], with_padding: bool, like: Array) -> Array | float:
+    counts: Array | float = 1.0
+    counts_along = _counts_with_padding if with_padding else _counts_without_padding
     for w in windows:
         if w.complete or (with_padding and not w.overhang):
             counts *= w.size
         else:
-            bounds = (w.start, w.stop - w.overhang) if with_padding else (0, w.length)
-            taps = w.taps_within(jnp.arange(w.count), *bounds)
-            counts *= along(w.axis, like.ndim, taps.astype(like.dtype))
+            counts *= along(w.axis, like.ndim, counts_along(w, like.dtype))
     return counts
 
 

@@ -1,5 +1,6 @@
 """Lays out every window's elements, a block at a time, for a reducer that needs them all."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +12,12 @@ import numpy as np
 from jax import Array, lax
 
 from tilepool.arrays import MOST_UNROLLED, along, take
+from tilepool.geometry.clipping import (
+    clipped,
+    is_mostly_padding,
+    leading_padding,
+    without_idle_steps,
+)
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
 from tilepool.loop.frames import Span, look_up
@@ -20,6 +27,7 @@ from tilepool.pooling.entry import presence, readable
 # Unfolded elements per block: what a CPU's cache holds, and what keeps an accelerator busy.
 _BLOCK_ON_CPU = 2**20
 _BLOCK = 2**23
+_MOST_TAPS_PER_ELEMENT = 16
 
 
 def _block_shape(shape: Sequence[Any], windows: Sequence[Windows]) -> list[int]:
@@ -37,14 +45,89 @@ def _block_shape(shape: Sequence[Any], windows: Sequence[Windows]) -> list[int]:
     return block[::-1]
 
 
-def _unfold(x: Array, w: Windows, starts: Array, count: int) -> Array:
-    """From a stack of taps, the stack of their taps along one more axis, which changes slowest."""
-    axis = w.axis + 1
-    if w.shift or w.size > MOST_UNROLLED:
-        positions = (starts - starts[0])[None] + w.dilation * jnp.arange(w.size)[:, None]
-        return lax.collapse(jnp.moveaxis(take(x, positions, axis), axis, 0), 0, 2)
-    firsts, reach = range(0, w.extent, w.dilation), (count - 1) * w.stride + 1
-    return jnp.concatenate([lax.slice_in_dim(x, i, i + reach, w.stride, axis) for i in firsts])
+@dataclasses.dataclass(frozen=True)
+class _Runs:
+    """The windows along one axis, in runs of `size`. A block has one run along each axis."""
+
+    windows: Windows
+    size: int
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """The last run slides back, so that every window in it is a real one."""
+        count = self.windows.count
+        return np.minimum(np.arange(0, count, self.size), count - self.size)
+
+    @property
+    def written(self) -> Span:
+        return Span(self.windows.axis, self.size, tuple(self.firsts.tolist()))
+
+    @property
+    def read(self) -> Span:
+        w = self.windows
+        reach = (self.size - 1) * w.stride + w.extent
+        return Span(w.axis, reach, tuple(w.starts(self.firsts).tolist()))
+
+    def numbers(self, run: Array) -> Array:
+        return look_up(self.firsts, run) + jnp.arange(self.size)
+
+    def is_new(self, run: Array) -> Array:
+        """Which windows of a run are in no earlier one."""
+        return self.numbers(run) >= run * self.size
+
+    def inside(self, run: Array) -> Array:
+        """Which of the positions that a run reads are not padding."""
+        positions = look_up(self.read.starts, run) + jnp.arange(self.read.size)
+        return (positions >= 0) & (positions < self.windows.length)
+
+    def unfold(self, stack: Array, run: Array) -> Array:
+        """From a stack of taps, the stack of their taps along this axis, which changes slowest."""
+        w = self.windows
+        if w.shift or w.size > MOST_UNROLLED:
+            starts = w.starts(self.numbers(run))
+            taps = w.dilation * jnp.arange(w.size)[:, None]
+            return self._gathered(stack, (starts - starts[0])[None] + taps)
+        reach = (self.size - 1) * w.stride + 1
+        return jnp.concatenate(
+            [
+                lax.slice_in_dim(stack, first, first + reach, w.stride, w.axis + 1)
+                for first in range(0, w.extent, w.dilation)
+            ]
+        )
+
+    def _gathered(self, stack: Array, positions: Array) -> Array:
+        axis = self.windows.axis + 1
+        return lax.collapse(jnp.moveaxis(take(stack, positions, axis), axis, 0), 0, 2)
+
+
+class _ClippedRuns(_Runs):
+    """Runs that read the whole axis, and all their padding from one place just past it."""
+
+    @property
+    def read(self) -> Span:
+        return Span(self.windows.axis, self.windows.length + 1, (0,) * len(self.firsts))
+
+    def unfold(self, stack: Array, run: Array) -> Array:
+        w, held = self.windows, clipped(self.windows)
+        skipped, firsts, sizes = (
+            take(jnp.asarray(table), self.numbers(run), 0)[None]
+            for table in (leading_padding(w).astype(int), held.firsts, held.sizes)
+        )
+        taps = jnp.arange(w.size)[:, None] - skipped
+        positions = jnp.where((taps >= 0) & (taps < sizes), firsts + taps * held.dilation, w.length)
+        return self._gathered(stack, positions)
+
+
+def _refuse_vast_padding(windows: Sequence[Windows]) -> None:
+    """A reducer may tell taps apart by their place, so those in the padding cannot be left out."""
+    taps = math.prod(w.size for w in windows)
+    most_held = math.prod(min(w.size, ceil_div(w.length, w.dilation)) for w in windows)
+    if taps > max(_BLOCK_ON_CPU, _MOST_TAPS_PER_ELEMENT * most_held):
+        raise ValueError(
+            f"window_shape gives each window {taps} places, all of which reduce would get, but at "
+            f"most {most_held} of them hold an element of the input.\n"
+            "Use a smaller window: one that spans twice an axis reaches all of it from anywhere."
+        )
 
 
 def reduce_unfolded(
@@ -57,45 +140,37 @@ def reduce_unfolded(
 
     Taps are in row-major order. Absent ones are zero, and `present` is None if there are none.
     """
-    block, operands = _block_shape(x.shape, windows), [readable(x, windows)]
+    _refuse_vast_padding(windows)
+    windows = [without_idle_steps(w) for w in windows]
     present = presence(mask, x, windows)
-    operands += [] if present is None else [present]
-    # The last block slides back, so that every window in it is a real one.
-    firsts = [
-        np.minimum(np.arange(0, w.count, b), w.count - b)
-        for w, b in zip(windows, block, strict=True)
+    operands = [readable(x, windows)] + ([] if present is None else [present])
+    axes = [
+        (_ClippedRuns if is_mostly_padding(w) else _Runs)(w, size)
+        for w, size in zip(windows, _block_shape(x.shape, windows), strict=True)
     ]
-    rows = list(zip(windows, block, firsts, strict=True))
-    read = tuple(
-        Span(w.axis, (b - 1) * w.stride + w.extent, tuple(w.starts(f).tolist())) for w, b, f in rows
-    )
-    written = tuple(Span(w.axis, b, tuple(f.tolist())) for w, b, f in rows)
 
-    def numbers(index: Array) -> list[Array]:
-        return [look_up(f, i) + jnp.arange(b) for (_, b, f), i in zip(rows, index, strict=True)]
+    def along_all_axes(test: Callable[[_Runs, Array], Array], index: Array) -> Array:
+        masks = (
+            along(runs.windows.axis, x.ndim, test(runs, run))
+            for runs, run in zip(axes, index, strict=True)
+        )
+        return functools.reduce(jnp.logical_and, masks)
 
     def on_block(index: Array, *tiles: Array) -> list[Array]:
         stacks = [tile[None] for tile in tiles]
-        starts = [w.starts(own) for w, own in zip(windows, numbers(index), strict=True)]
         if present is None and not all(w.complete for w in windows):
-            inside = jnp.ones((1,) * x.ndim, bool)
-            for w, span, own in zip(windows, read, starts, strict=True):
-                positions = own[0] + jnp.arange(span.size)
-                inside &= along(w.axis, x.ndim, (positions >= 0) & (positions < w.length))
-            stacks.append(inside[None])
-        for w, b, own in reversed(list(zip(windows, block, starts, strict=True))):
-            stacks = [_unfold(stack, w, own, b) for stack in stacks]
+            stacks.append(along_all_axes(_Runs.inside, index)[None])
+        for runs, run in reversed(list(zip(axes, index, strict=True))):
+            stacks = [runs.unfold(stack, run) for stack in stacks]
         taps, there = stacks if len(stacks) == 2 else (stacks[0], None)
         if there is not None and present is not None:
             taps = jnp.where(there, taps, jnp.zeros((), taps.dtype))
         return [reduce(taps, there)]
 
-    def is_new(index: Array) -> Array:
-        pairs = zip(rows, numbers(index), index, strict=True)
-        new = (along(w.axis, x.ndim, own >= i * b) for (w, b, _), own, i in pairs)
-        return functools.reduce(jnp.logical_and, new)
-
-    part = Part(tuple(map(len, firsts)), [read] * len(operands), [Write(written, is_new)], on_block)
+    read = tuple(runs.read for runs in axes)
+    written = tuple(runs.written for runs in axes)
+    write = Write(written, functools.partial(along_all_axes, _Runs.is_new))
+    part = Part(tuple(len(runs.firsts) for runs in axes), [read] * len(operands), [write], on_block)
     counts = {w.axis: w.count for w in windows}
     canvas = Canvas(tuple(counts.get(*pair) for pair in enumerate(x.shape)), None, True)
     return Pass([part], [canvas]).run(operands, 1)[0]

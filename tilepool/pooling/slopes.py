@@ -1,0 +1,44 @@
+"""Elementwise steps before a pooling, whose gradient is zero wherever their result goes unused.
+
+JAX multiplies a zero cotangent by the slope, which gives NaN at a NaN or an infinity that no
+window reads.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tilepool.pooling.linear import linear
+
+
+def _product_or_zero(change: Array, slope: Array) -> Array:
+    return jnp.where(change == 0, 0, change * slope)
+
+
+def _scaled(tangent: Array, slope: Array) -> Array:
+    return linear(_product_or_zero, _product_or_zero, tangent, slope)
+
+
+@jax.custom_jvp
+def square(x: Array) -> Array:
+    return x * x
+
+
+@square.defjvp
+def _square_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return square(*primals), _scaled(*tangents, 2 * primals[0])
+
+
+@jax.custom_jvp
+def magnitude(x: Array) -> Array:
+    """`abs(x)`, with no slope at zero."""
+    return jnp.abs(x)
+
+
+@magnitude.defjvp
+def _magnitude_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (x,), size = primals, magnitude(*primals)
+    if jnp.iscomplexobj(x):
+        direction = x / jnp.where(size == 0, 1, size).astype(x.dtype)
+        return size, _scaled(*tangents, direction.conj()).real
+    return size, _scaled(*tangents, jnp.sign(x))
