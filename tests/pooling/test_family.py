@@ -79,6 +79,11 @@ def test_norms_take_absolute_values_and_do_not_overflow():
     assert_close(tp.lp_pool([np.inf, 1, np.nan, 1], (2,)), np.float32([np.inf, np.nan]))
 
 
+def test_norms_of_complex_numbers_have_the_derivatives_of_their_formula(x64):
+    z = noise(4, dtype=float) + 1j * noise(4, seed=1, dtype=float)
+    check_grads(jax.jit(lambda z: tp.lp_pool(z, (2,), p=3)), (z,), order=2, eps=1e-6)
+
+
 @pytest.mark.parametrize("p", [0.5, 1, 2, 3.5, math.inf])
 def test_the_gradient_of_a_norm_is_zero_at_zero(p):
     assert not jax.grad(lambda x: tp.lp_pool(x, (2,), p=p).sum())(jnp.zeros(4)).any()

@@ -58,6 +58,19 @@ def test_floats_without_nan_hide_neither_an_overflow_nor_an_empty_window():
     assert np.isnan(tp.avg_pool(x, (2,), where=False)).all()
 
 
+def test_a_reducers_gradients_are_summed_wide():
+    def total(x):
+        return tp.pool(jnp.sum, x, (41,), 1, "SAME").astype(float).sum()
+
+    assert jax.grad(total)(jnp.zeros(20, jnp.float8_e5m2)).tolist() == [20] * 20
+
+
+@pytest.mark.skipif(not hasattr(jnp, "float8_e5m3fnu"), reason="This JAX lacks the dtype.")
+def test_medians_of_floats_without_a_sign_are_in_order():
+    x = np.array([1, 8, 4, 2, 16]).astype(jnp.float8_e5m3fnu)
+    assert np.float32(tp.median_pool(x, (5,))).tolist() == [4]
+
+
 def test_floats_without_zero_and_random_keys_are_refused():
     with pytest.raises(TypeError, match=r"float8_e8m0fnu has no zero.*\nPool x.astype"):
         tp.max_pool(jnp.ones(2, jnp.float8_e8m0fnu), (2,))

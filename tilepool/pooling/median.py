@@ -54,17 +54,16 @@ def _median_pool(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> 
         lax.stop_gradient(values),
         presence(mask, x, windows),
     )
-    y: Any = sum(
-        chosen(widened(values), windows, numbers, jnp.nan) / len(middle) for numbers in middle
-    )
+    wide = widened(values)
+    y: Any = sum(chosen(wide, windows, numbers, jnp.nan) / len(middle) for numbers in middle)
     return described(narrowed(y, x), "median_pool", windows, x, mask)
 
 
 def _sort_keys(x: Array) -> Array:
     """Unsigned integers in the same order as `x`."""
     x = in_whole_bytes(x)
-    if jnp.issubdtype(x.dtype, jnp.floating) and jnp.finfo(x.dtype).bits < 8:
-        x = x.astype(jnp.float16)
+    if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize == 1:
+        x = x.astype(jnp.bfloat16)  # Some of these fill no byte, and some have no sign bit.
     dtype = np.dtype(f"uint{8 * x.dtype.itemsize}")
     if x.dtype.kind in "ub":
         return x.astype(dtype)

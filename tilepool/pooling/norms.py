@@ -112,10 +112,10 @@ def _norms_tangent(p: float, primals: Any, tangents: Any) -> tuple[Array, Array]
 
     def pull(cotangent: Array, stencil: Stencil, sizes: Array, norms: Array) -> Array:
         def term(tap: Array, cotangent: Array, norm: Array, size: Array) -> Array:
-            # A long window's parts include some that nothing uses, whose NaN must stay there.
-            used = (tap >= 0) & (norm != 0) & (cotangent != 0)
-            return jnp.where(used, cotangent * slope(size, norm), 0)
+            return jnp.where((tap >= 0) & (norm != 0), cotangent * slope(size, norm), 0)
 
+        # A long window's parts include some that nothing uses, whose NaN must stay there.
+        norms = jnp.where(cotangent == 0, 0, norms)
         return stencil.spread(term, (cotangent, norms), (sizes,))
 
     norms = _norms(p, *primals)

@@ -29,16 +29,21 @@ def _square_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arra
     return square(*primals), _scaled(*tangents, 2 * primals[0])
 
 
-@jax.custom_jvp
 def magnitude(x: Array) -> Array:
     """`abs(x)`, with no slope at zero."""
-    return jnp.abs(x)
-
-
-@magnitude.defjvp
-def _magnitude_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (x,), size = primals, magnitude(*primals)
     if jnp.iscomplexobj(x):
-        direction = x / jnp.where(size == 0, 1, size).astype(x.dtype)
-        return size, _scaled(*tangents, direction.conj()).real
-    return size, _scaled(*tangents, jnp.sign(x))
+        return _modulus(x)
+    # The sign of NaN is NaN. Any finite slope there keeps a zero cotangent zero, at no cost.
+    return x * jnp.sign(jnp.where(x == x, x, 1))
+
+
+@jax.custom_jvp
+def _modulus(z: Array) -> Array:
+    return jnp.abs(z)
+
+
+@_modulus.defjvp
+def _modulus_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    size = _modulus(*primals)
+    direction = primals[0] / jnp.where(size == 0, 1, size).astype(primals[0].dtype)
+    return size, _scaled(*tangents, direction.conj()).real

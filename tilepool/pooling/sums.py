@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -82,8 +83,9 @@ def _sum_pool(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Arr
 
 
 def _counts_with_padding(w: Windows, dtype: DTypeLike) -> Array:
-    last = ceil_div(w.extent - w.overhang, w.dilation)
-    return jnp.where(jnp.arange(w.count) == w.count - 1, float(last), float(w.size)).astype(dtype)
+    counts = np.full(w.count, float(w.size))
+    counts[-1] = ceil_div(w.extent - w.overhang, w.dilation)
+    return jnp.asarray(counts, dtype)
 
 
 def _counts_without_padding(w: Windows, dtype: DTypeLike) -> Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tilepool.arrays import MOST_UNROLLED, along, take
+from tilepool.arrays import MOST_UNROLLED, along, take, widened
 from tilepool.geometry.clipping import (
     clipped,
     is_mostly_padding,
@@ -143,7 +143,9 @@ def reduce_unfolded(
     _refuse_vast_padding(windows)
     windows = [without_idle_steps(w) for w in windows]
     present = presence(mask, x, windows)
-    operands = [readable(x, windows)] + ([] if present is None else [present])
+    # An element's gradient is a sum over its windows, which needs 32 bits.
+    values = widened(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
+    operands = [readable(values, windows)] + ([] if present is None else [present])
     axes = [
         (_ClippedRuns if is_mostly_padding(w) else _Runs)(w, size)
         for w, size in zip(windows, _block_shape(x.shape, windows), strict=True)
@@ -165,7 +167,7 @@ def reduce_unfolded(
         taps, there = stacks if len(stacks) == 2 else (stacks[0], None)
         if there is not None and present is not None:
             taps = jnp.where(there, taps, jnp.zeros((), taps.dtype))
-        return [reduce(taps, there)]
+        return [reduce(taps.astype(x.dtype), there)]
 
     read = tuple(runs.read for runs in axes)
     written = tuple(runs.written for runs in axes)
