@@ -1,7 +1,6 @@
 """Fast pooling for JAX, and exact tiling of any network over images too large for it."""
 
 from tilepool.execute.job import StagePlan
-from tilepool.tiling.exact.refusals import NotLocalError
 from tilepool.pooling.blur import blur_pool
 from tilepool.pooling.extrema import max_pool, min_pool
 from tilepool.pooling.generic import pool
@@ -13,6 +12,7 @@ from tilepool.pooling.stretched import adaptive_avg_pool, adaptive_max_pool, fra
 from tilepool.pooling.sums import avg_pool, sum_pool
 from tilepool.tiling.blend.stitch import Blend
 from tilepool.tiling.concat import Concat
+from tilepool.tiling.exact.refusals import NotLocalError
 from tilepool.tiling.exact.stitch import Exact
 from tilepool.tiling.plan import TilePlan, plan_tiles
 from tilepool.tiling.receptive_field import ReceptiveField, receptive_field

@@ -67,7 +67,9 @@ class StagePlan:
     def along(self, axes: Sequence[int]) -> "StagePlan":
         """The same, with entries for some of the tiled axes only."""
         names = ("tile_shape", "grid_shape", "starts", "halo")
-        entries: dict[str, Any] = {name: tuple(getattr(self, name)[a] for a in axes) for name in names}
+        entries: dict[str, Any] = {
+            name: tuple(getattr(self, name)[a] for a in axes) for name in names
+        }
         return dataclasses.replace(self, **entries)
 
 

@@ -89,7 +89,9 @@ class Table:
         first, stop = (count - outputs.stop, count - outputs.first) if self._falls else outputs
         # Beyond its ends, the table goes on at its ratio.
         before, after = np.maximum(-first, 0), np.maximum(stop - count, 0)
-        before, after = (ceil_div(n * self.ratio.numerator, self.ratio.denominator) for n in (before, after))
+        before, after = (
+            ceil_div(n * self.ratio.numerator, self.ratio.denominator) for n in (before, after)
+        )
         return Interval(
             self._first.take(first, mode="clip") - before,
             self._stop.take(stop - 1, mode="clip") + after,

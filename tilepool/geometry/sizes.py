@@ -9,13 +9,17 @@ import numpy as np
 
 Bytes: TypeAlias = int | float | str
 _PREFIXES = "kmgtp"
-_PATTERN = re.compile(rf"(?P<number>.*?)\s*(?:(?P<prefix>[{_PREFIXES}])(?P<binary>i)?)?(?:b|bytes?)?")
+_PATTERN = re.compile(
+    rf"(?P<number>.*?)\s*(?:(?P<prefix>[{_PREFIXES}])(?P<binary>i)?)?(?:b|bytes?)?"
+)
 
 
 def parse_bytes(name: str, value: object) -> int:
     """A positive number of bytes. "4GiB" is 4 * 2**30, and "4GB" is 4 * 10**9."""
     repair = f'Give bytes as a number, or with a unit, as in {name}="4GiB" or {name}="500 MB".'
-    number = value.item() if isinstance(value, np.ndarray | np.generic) and not value.ndim else value
+    number = (
+        value.item() if isinstance(value, np.ndarray | np.generic) and not value.ndim else value
+    )
     if isinstance(number, str):
         number = _from_text(number)
     elif isinstance(number, bool) or not isinstance(number, numbers.Real):

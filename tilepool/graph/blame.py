@@ -9,7 +9,17 @@ from tilepool.xla.equations import Kind, body_of, is_jaxs_own, kind_of
 from tilepool.xla.internals import JaxprEqn
 
 _TILEPOOL = os.path.dirname(os.path.dirname(__file__))
-_LIBRARIES = ("tilepool", "jax", "flax", "equinox", "einops", "jaxtyping", "keras", "torch", "torchax")
+_LIBRARIES = (
+    "tilepool",
+    "jax",
+    "flax",
+    "equinox",
+    "einops",
+    "jaxtyping",
+    "keras",
+    "torch",
+    "torchax",
+)
 
 
 @functools.cache

@@ -55,7 +55,9 @@ def linear_pushforward(
     return None if pushforward.effects - rule.eqn.effects else pushforward
 
 
-def _only_seems_linear(graph: Graph, cotangents: Sequence[Value], gradients: Sequence[Value]) -> bool:
+def _only_seems_linear(
+    graph: Graph, cotangents: Sequence[Value], gradients: Sequence[Value]
+) -> bool:
     """Whether it is not linear in a way that transposing overlooks, as `g + offset` is."""
     linear = set(cotangents)
     for node in graph.nodes:

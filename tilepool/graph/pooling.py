@@ -34,8 +34,7 @@ class Pooling:
     settings: tuple[Hashable, ...]
     given: tuple[bool, ...]  # Which operands are not None.
     per_window: int = 0
-    # A mirrored border reads this many elements before a window.
-    mirrored: tuple[int, ...] | None = None
+    mirrored: bool = False  # Whether its padding is a reflection.
     # The lengths of the axes over which a second result gives flat indices.
     plane: tuple[int, ...] | None = None
 
@@ -47,19 +46,19 @@ class Pooling:
         return list(results) if isinstance(results, tuple) else [results]
 
 
-def pooled(
-    name: str,
-    kernel: Callable[..., Any],
-    windows: Sequence[Windows],
-    settings: tuple[Hashable, ...],
-    operands: Sequence[Array | None],
-    **fields: Any,
-) -> Sequence[Array]:
-    """Run a kernel on operands of one rank, which end where the windows' `length` does."""
-    arrays = [x for x in operands if x is not None]
-    from_back = tuple(dataclasses.replace(w, axis=w.axis - arrays[0].ndim) for w in windows)
-    given = tuple(x is not None for x in operands)
-    return in_one_piece(Pooling(name, kernel, from_back, settings, given, **fields), *arrays)
+@dataclasses.dataclass(frozen=True)
+class Unpooling:
+    """`kernel(lengths, values, indices)`, which gives the pooled `axes` the lengths of `plane`."""
+
+    kind: ClassVar[str] = "unpooling"
+    name: ClassVar[str] = "max_unpool"
+    kernel: Callable[..., Array]
+    axes: tuple[int, ...]
+    plane: tuple[int, ...]
+
+    def __call__(self, values: Array, indices: Array) -> Sequence[Array]:
+        axes = (axis + values.ndim for axis in self.axes)
+        return [self.kernel(tuple(zip(axes, self.plane, strict=True)), values, indices)]
 
 
 def are_few_and_long(count: int, size: int) -> bool:
@@ -72,6 +71,9 @@ def first_extreme(
     monoid: Monoid, values: Array, labels: Array, present: ArrayLike, axis: int
 ) -> tuple[Array, Array]:
     """The extreme of the values that are present, or a NaN, and its label. The least label wins."""
+    if values.dtype == bool:
+        value, label = first_extreme(monoid, values.astype(np.uint8), labels, present, axis)
+        return value.astype(bool), label
     identity, nobody = monoid.identity(values.dtype), jnp.iinfo(labels.dtype).max
     is_nan = present & (values != values)
     numbers = jnp.where(present & ~is_nan, lax.stop_gradient(values), identity)

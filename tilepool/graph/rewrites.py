@@ -51,7 +51,10 @@ def _as_slices(node: Node) -> Rewrite:
     ends = list(itertools.accumulate(node.params["sizes"], initial=0))
 
     def slices(x: Array) -> list[Array]:
-        return [lax.slice_in_dim(x, *pair, axis=node.params["axis"]) for pair in itertools.pairwise(ends)]
+        return [
+            lax.slice_in_dim(x, *pair, axis=node.params["axis"])
+            for pair in itertools.pairwise(ends)
+        ]
 
     return Rewrite(slices, node.inputs)
 
@@ -62,7 +65,9 @@ def _as_broadcast(node: Node) -> Rewrite:
         if all(n == 1 or reps == 1 for n, reps in zip(x.shape, node.params["reps"], strict=True)):
             return jnp.broadcast_to(x, node.outputs[0].shape)
         shape = [n for pair in zip(node.params["reps"], x.shape, strict=True) for n in pair]
-        return lax.broadcast_in_dim(x, shape, range(1, len(shape), 2)).reshape(node.outputs[0].shape)
+        return lax.broadcast_in_dim(x, shape, range(1, len(shape), 2)).reshape(
+            node.outputs[0].shape
+        )
 
     return Rewrite(repeated, node.inputs)
 
@@ -70,7 +75,9 @@ def _as_broadcast(node: Node) -> Rewrite:
 @_rewrites("reshape")
 def _transposed_first(node: Node) -> Rewrite | None:
     order = node.params["dimensions"]
-    return order and Rewrite(lambda x: x.transpose(order).reshape(node.outputs[0].shape), node.inputs)
+    return order and Rewrite(
+        lambda x: x.transpose(order).reshape(node.outputs[0].shape), node.inputs
+    )
 
 
 @_rewrites("concatenate")
@@ -112,7 +119,10 @@ def _cut(x: Array, corner: Sequence[int], block: Sequence[int]) -> Array:
 
 def _pasted(x: Array, update: Array, corner: Sequence[int]) -> Array:
     ends = [(i, n - i - m, 0) for i, n, m in zip(corner, x.shape, update.shape, strict=True)]
-    block = jnp.ones([m if low or high else 1 for m, (low, high, _) in zip(update.shape, ends, strict=True)], bool)
+    block = jnp.ones(
+        [m if low or high else 1 for m, (low, high, _) in zip(update.shape, ends, strict=True)],
+        bool,
+    )
     padded = lax.pad(update, lax.full_like(update, 0, shape=()), ends)
     return jnp.where(lax.pad(block, False, ends), padded, x)
 
@@ -223,7 +233,12 @@ def _resampling_by_its_band(node: Node) -> Rewrite | None:
     for side in (0, 1):
         matrix, x = node.inputs[side], node.inputs[1 - side]
         is_table = matrix.static and len(matrix.shape) == 2 and tuple(contracted[side]) == (0,)
-        if not is_table or batch[0] or x.static or {x.dtype, matrix.dtype} != {node.outputs[0].dtype}:
+        if (
+            not is_table
+            or batch[0]
+            or x.static
+            or {x.dtype, matrix.dtype} != {node.outputs[0].dtype}
+        ):
             continue
         axis = contracted[1 - side][0] - len(x.shape)
         if band := find_band(matrix, axis, node.params["precision"]):
@@ -302,6 +317,9 @@ def _unpooling_by_its_windows(node: Node) -> Rewrite | None:
         return None
     source = indices.producer.params["call"]
     axes = tuple(w.axis for w in source.windows)
-    if indices is not indices.producer.outputs[-1] or (axes, source.plane) != (call.axes, call.plane):
+    if indices is not indices.producer.outputs[-1] or (axes, source.plane) != (
+        call.axes,
+        call.plane,
+    ):
         return None
     return Rewrite(lambda values, indices: pooling.unpooled(values, indices, source), node.inputs)

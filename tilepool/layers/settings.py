@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from tilepool.geometry.arguments import Ints
-from tilepool.geometry.windows import Padding
 from tilepool.geometry.sizes import Bytes
+from tilepool.geometry.windows import Padding
 from tilepool.pooling.extrema import max_pool
 from tilepool.pooling.sums import avg_pool
 from tilepool.tiling.blend.stitch import Blend
@@ -131,5 +131,12 @@ class TileSettings(Configurable):
     memory: Bytes | None = None
 
     def _tiler(self, fn: Callable[..., Any]) -> Tiler:
-        options = Options(self.tile_shape, self.axes, self.out_axes, self.has_aux, self.pass_origin, self.mesh_axis)
+        options = Options(
+            self.tile_shape,
+            self.axes,
+            self.out_axes,
+            self.has_aux,
+            self.pass_origin,
+            self.mesh_axis,
+        )
         return Tiler(fn, self.stitch, options, self.memory, self.tiles_per_step).checked()

@@ -60,7 +60,9 @@ class Place(NamedTuple):
         masks = []
         for a, need in enumerate(self.needs):
             if need and need.track.dim >= 0 and need.has_slack and (axes is None or a in axes):
-                first, stop = (_entry(end[0] - need.window.starts, self.index, a) for end in need.positions)
+                first, stop = (
+                    _entry(end[0] - need.window.starts, self.index, a) for end in need.positions
+                )
                 positions = self._positions(a)
                 masks.append((positions >= first) & (positions < stop))
         return functools.reduce(jnp.logical_and, masks) if masks else None

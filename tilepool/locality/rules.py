@@ -81,7 +81,10 @@ def paths_of(node: Node) -> dict[int, list[Path]]:
         has_rule = node.name in RULES and not node.effectful
         for path in RULES[node.name](node) if has_rule else ():
             if path.link == SAME and path.out_dim >= 0:
-                lengths = node.inputs[path.operand].shape[path.dim], node.outputs[0].shape[path.out_dim]
+                lengths = (
+                    node.inputs[path.operand].shape[path.dim],
+                    node.outputs[0].shape[path.out_dim],
+                )
                 path = path._replace(link=SAME if lengths[0] == lengths[1] else Link())
             paths.setdefault(path.out_dim, []).append(path)
         node.memo["paths"] = paths
@@ -98,7 +101,9 @@ def emit(site: Site) -> Sequence[Array]:
     return site.node.run(*site.arrays)
 
 
-def kept(node: Node, operands: Iterable[int] | None = None, but: Container[int] = ()) -> Iterator[Path]:
+def kept(
+    node: Node, operands: Iterable[int] | None = None, but: Container[int] = ()
+) -> Iterator[Path]:
     """Paths for the axes that keep their place and their length."""
     for i in range(len(node.inputs)) if operands is None else operands:
         lengths = zip(node.inputs[i].shape, node.outputs[0].shape, strict=False)

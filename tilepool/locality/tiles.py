@@ -81,7 +81,9 @@ class TileProgram:
         pairs = zip(self._axes, patch.needs, strict=True)
         return Patch(patch.value, tuple(axis and axis.held[source][need] for axis, need in pairs))
 
-    def run(self, given: Mapping[Hashable, Array], wanted: Sequence[Patch | Partial]) -> list[Array]:
+    def run(
+        self, given: Mapping[Hashable, Array], wanted: Sequence[Patch | Partial]
+    ) -> list[Array]:
         """`given` has the tile's `INDEX`, and each of `reads` under its key."""
         held = [self.holding(item) if isinstance(item, Patch) else None for item in wanted]
         keys = [patch.key if patch else item for patch, item in zip(held, wanted, strict=True)]
@@ -96,7 +98,9 @@ class TileProgram:
         self._instances.setdefault(source, {})[self.holding(patch).needs] = None
 
     def _demands(self, node: Node, needs: Needs) -> list[Any]:
-        return [axis and axis.demands[node][need] for axis, need in zip(self._axes, needs, strict=True)]
+        return [
+            axis and axis.demands[node][need] for axis, need in zip(self._axes, needs, strict=True)
+        ]
 
     def _operands(self, node: Node, needs: Needs) -> dict[int, Patch]:
         demands = self._demands(node, needs)
@@ -138,7 +142,10 @@ class TileProgram:
             places = {i: Place(patch.value.shape, patch.needs, index) for i, patch in asked.items()}
             site = Site(
                 node,
-                *([by_number.get(i) for i in range(len(node.inputs))] for by_number in (cut, places)),  # type: ignore[misc]
+                *(
+                    [by_number.get(i) for i in range(len(node.inputs))]
+                    for by_number in (cut, places)
+                ),  # type: ignore[misc]
                 Place(node.outputs[0].shape, computed, index),
             )
             if reduces:
@@ -193,11 +200,15 @@ def _with_custom_derivative(node: Node, ops: Sequence[Op]) -> Op:
         return evaluated(operands, None)
 
     @fn.defjvp
-    def push(operands: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    def push(
+        operands: Sequence[Array], tangents: Sequence[Array]
+    ) -> tuple[list[Array], list[Array]]:
         found = evaluated(operands, tangents)
         results, pushed = found[: len(writes)], iter(found[len(writes) :])
         return results, [
-            next(pushed) if _Tangent(key) in made else zeros_like_aval(jax.typeof(y).to_tangent_aval())
+            next(pushed)
+            if _Tangent(key) in made
+            else zeros_like_aval(jax.typeof(y).to_tangent_aval())
             for key, y in zip(writes, results, strict=True)
         ]
 

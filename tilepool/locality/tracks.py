@@ -87,7 +87,11 @@ class TiledAxis:
         for value in node.outputs:
             guess = self._by_shape.get(value.shape)
             for shape, (track, step) in operands:
-                if not guess and len(shape) == len(value.shape) and track.extent == shape[track.dim]:
+                if (
+                    not guess
+                    and len(shape) == len(value.shape)
+                    and track.extent == shape[track.dim]
+                ):
                     length = value.shape[track.dim]
                     if isinstance(length, int) and length > 1:
                         guess = Placement(Track(track.dim, length), step * track.length / length)
@@ -97,7 +101,9 @@ class TiledAxis:
     def _settle(self, node: Node) -> None:
         """Backwards: keep the place that the results are used along, and pass it to the operands."""
         placement = self._place_results(node)
-        hops = flow.upstream(node, placement.track) if placement and node not in self.obstacles else {}
+        hops = (
+            flow.upstream(node, placement.track) if placement and node not in self.obstacles else {}
+        )
         for i, value in enumerate(node.inputs):
             candidates, hop = self._candidates.get(value, []), hops.get(i)
             if placement and hop and not candidates:

@@ -21,9 +21,20 @@ from tilepool.geometry.shapes import Shape
 from tilepool.loop import frames
 from tilepool.loop.frames import Frame
 from tilepool.xla.convolutions import with_channels_last
-from tilepool.xla.fusion import in_a_branch, row_major
 from tilepool.xla.eager import compile_once
-from tilepool.xla.internals import ClosedJaxpr, Primitive, ShapedArray, Var, Zero, is_undefined_primal, jaxpr_as_fun, lower_as, teach_transforms, zeros_like_aval
+from tilepool.xla.fusion import in_a_branch, row_major
+from tilepool.xla.internals import (
+    ClosedJaxpr,
+    Primitive,
+    ShapedArray,
+    Var,
+    Zero,
+    is_undefined_primal,
+    jaxpr_as_fun,
+    lower_as,
+    teach_transforms,
+    zeros_like_aval,
+)
 
 # body(indices, count, *pieces) -> pieces. Row i of `indices` is the grid position of tile i.
 # Tiles from `count` on are fillers, which repeat the last real one.
@@ -120,7 +131,13 @@ def _canvas_type(piece: Any, frame: Frame, shape: Sequence[Any]) -> Any:
     return piece.update(shape=tuple(shape), weak_type=False)
 
 
-def _loop(given: _Arguments, bodies: Sequence[ClosedJaxpr], routes: Sequence[Route], types: Sequence[ShapedArray], laid_out: Callable[[Array], Array] = lambda x: x) -> list[Array]:
+def _loop(
+    given: _Arguments,
+    bodies: Sequence[ClosedJaxpr],
+    routes: Sequence[Route],
+    types: Sequence[ShapedArray],
+    laid_out: Callable[[Array], Array] = lambda x: x,
+) -> list[Array]:
     def step(body: Any, route: Route, end: Array, carry: Any) -> Any:
         first, canvases = carry
         numbers = jnp.minimum(first + jnp.arange(route.step, dtype=np.int32), end - 1)
@@ -132,7 +149,9 @@ def _loop(given: _Arguments, bodies: Sequence[ClosedJaxpr], routes: Sequence[Rou
         columns = zip(canvases, pieces, route.writes, strict=True)
         return first + route.step, [frames.add(*column, indices, count) for column in columns]
 
-    canvases = [given.seeds[i] if i in given.seeds else zeros_like_aval(t) for i, t in enumerate(types)]
+    canvases = [
+        given.seeds[i] if i in given.seeds else zeros_like_aval(t) for i, t in enumerate(types)
+    ]
     for body, route, own_rows in zip(bodies, routes, given.rows, strict=True):
         first, end = own_rows * math.prod(route.grid[1:])
         advance = functools.partial(step, body, route, end)
@@ -141,9 +160,18 @@ def _loop(given: _Arguments, bodies: Sequence[ClosedJaxpr], routes: Sequence[Rou
     return canvases
 
 
-def _run(*flat: Array, on_cpu: bool = False, handed_on: Sequence[int], seeded: Sequence[int], bodies: Sequence[ClosedJaxpr], **params: Any) -> list[Array]:
+def _run(
+    *flat: Array,
+    on_cpu: bool = False,
+    handed_on: Sequence[int],
+    seeded: Sequence[int],
+    bodies: Sequence[ClosedJaxpr],
+    **params: Any,
+) -> list[Array]:
     given = _Arguments.of(flat, seeded)
-    loop = functools.partial(_loop, bodies=with_channels_last(bodies) if on_cpu else bodies, **params)
+    loop = functools.partial(
+        _loop, bodies=with_channels_last(bodies) if on_cpu else bodies, **params
+    )
     # Outside a branch, XLA would clear the canvases of all passes before it starts the first.
     canvases = in_a_branch(loop, given) if on_cpu else loop(given)
     return [*canvases, *_pick(given.operands, handed_on)]
@@ -241,7 +269,11 @@ def _transpose(cotangents: Sequence[Any], *flat: Any, **params: Any) -> list[Any
         )
         gradients = dict(zip(linear, pulled, strict=True))
     to_seeds = (cotangents[i] if is_undefined_primal(seed) else None for i, seed in seeds.items())
-    return [None, *to_seeds, *(gradients.get(i) if i in linear else None for i in range(len(operands)))]
+    return [
+        None,
+        *to_seeds,
+        *(gradients.get(i) if i in linear else None for i in range(len(operands))),
+    ]
 
 
 def _batch(axis: Any, flat: Sequence[Any], flat_dims: Sequence[Any], **params: Any) -> Any:

@@ -1,21 +1,40 @@
 """What every pooling function does on its way in and out."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from tilepool.annotation import Annotation, annotate
+from tilepool.arrays import Monoid
 from tilepool.geometry.windows import Windows
+from tilepool.graph.calls import being_read, in_one_piece
+from tilepool.graph.pooling import Pooling, are_few_and_long, reduce_bins
 
 
-def as_array(x: Any) -> Array:
-    return x if isinstance(x, Array) else jnp.asarray(x)
+def as_array(x: ArrayLike) -> Array:
+    x = x if isinstance(x, Array) else jnp.asarray(x)
+    if not (x.dtype == bool or jnp.issubdtype(x.dtype, jnp.number)):
+        raise TypeError(
+            f"Pooling needs numbers or booleans, but got an array of {x.dtype}.\n"
+            "Check the order of the arguments."
+        )
+    if jnp.issubdtype(x.dtype, jnp.floating) and not _has_zero(x.dtype):
+        raise TypeError(
+            f"{x.dtype} has no zero, which padding, masks and gradients need.\n"
+            "Pool x.astype(jnp.float32) instead."
+        )
+    return x
 
 
-def as_real(x: Any, operation: str) -> Array:
+def _has_zero(dtype: np.dtype) -> bool:
+    return float(np.array(0.0, dtype)) == 0
+
+
+def as_real(x: ArrayLike, operation: str) -> Array:
     x = as_array(x)
     if x.dtype.kind == "c":
         raise TypeError(
@@ -58,16 +77,53 @@ def presence(mask: Array | None, x: Array, windows: Sequence[Windows]) -> Array 
     return readable(jnp.broadcast_to(mask, shape), windows)
 
 
-def described(
-    result: Array,
-    operation: str,
-    windows: Sequence[Windows],
+def pooled(
+    name: str,
+    kernel: Callable[..., Any],
+    windows: tuple[Windows, ...],
+    settings: tuple[Hashable, ...],
     x: Array,
-    mask: Array | None,
-    kind: Any = "values",
+    *others: Array | None,
+    **traits: Any,
+) -> Any:
+    """`kernel(windows, *settings, x, *others)`, in a form that exact tiling can run on any window.
+
+    `others` broadcast to `x`, unless `traits`, which are those of `Pooling`, say otherwise.
+    """
+    if not being_read.value:
+        return kernel(windows, *settings, x, *others)
+    per_input = len(others) - traits.get("per_window", 0)
+    operands = [
+        readable(x, windows),
+        *(presence(o, x, windows) for o in others[:per_input]),
+        *others[per_input:],
+    ]
+    from_back = tuple(dataclasses.replace(w, axis=w.axis - x.ndim) for w in windows)
+    call = Pooling(
+        name, kernel, from_back, settings, tuple(o is not None for o in operands), **traits
+    )
+    results = in_one_piece(call, *(operand for operand in operands if operand is not None))
+    return results if len(results) > 1 else results[0]
+
+
+def pooled_by_monoid(
+    name: str, kernel: Callable[..., Array], monoid: Monoid, windows: tuple[Windows, ...], x: Array
 ) -> Array:
-    """Mark `result` with its geometry, for exact tiling to read."""
-    links = tuple((w.axis - x.ndim, w.link) for w in windows)
-    sources = [x] if mask is None else [x, jnp.broadcast_to(mask, x.shape)]
-    sources = [readable(source, windows) for source in sources]
-    return annotate(result, sources, Annotation(operation, kind, links))
+    """`kernel(windows, monoid, x)`. Exact tiling sums a few long windows across its tiles."""
+    long = [
+        w
+        for w in windows
+        if being_read.value
+        and w.dilation == 1
+        and are_few_and_long(w.count, w.size)
+        and w.stop - w.start < 2**31
+    ]
+    if not long:
+        return pooled(name, kernel, windows, (monoid,), x)
+    for w in reversed(windows):  # So that ties resolve in row-major order.
+        if w in long:
+            starts = w.starts(np.arange(w.count))
+            x = reduce_bins(monoid, readable(x, [w]), w.axis, starts, starts + w.size)
+        else:
+            x = pooled(name, kernel, (w,), (monoid,), x)
+    return x

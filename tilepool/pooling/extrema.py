@@ -6,10 +6,10 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from tilepool.arrays import MAX, MIN
+from tilepool.arrays import MAX, MIN, Monoid
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.pooling.entry import as_mask, as_real, described, presence, readable
+from tilepool.pooling.entry import as_mask, as_real, pooled, pooled_by_monoid, presence, readable
 from tilepool.pooling.stencils import stencils_for
 from tilepool.pooling.winners import extremes
 
@@ -55,7 +55,7 @@ def max_pool(
     """
     x = as_real(x, "max_pool")
     windows = lay_windows(x.shape, window_shape, strides, padding, dilation, remainder, axes)
-    return _extreme_pool("max_pool", windows, x, as_mask(where, x))
+    return _extreme_pool("max_pool", MAX, windows, x, as_mask(where, x))
 
 
 def min_pool(
@@ -77,11 +77,19 @@ def min_pool(
     """
     x = as_real(x, "min_pool")
     windows = lay_windows(x.shape, window_shape, strides, padding, dilation, remainder, axes)
-    return _extreme_pool("min_pool", windows, x, as_mask(where, x))
+    return _extreme_pool("min_pool", MIN, windows, x, as_mask(where, x))
+
+
+def _extreme_pool(
+    name: str, monoid: Monoid, windows: tuple[Windows, ...], x: Array, mask: Array | None
+) -> Array:
+    if mask is None:
+        return pooled_by_monoid(name, _extremes, monoid, windows, x)
+    return pooled(name, _extremes, windows, (monoid,), x, mask)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _extreme_pool(name: str, windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Array:
-    monoid = MIN if name == "min_pool" else MAX
-    y = extremes(monoid, readable(x, windows), presence(mask, x, windows), stencils_for(windows))
-    return described(y, name, windows, x, mask)
+def _extremes(
+    windows: tuple[Windows, ...], monoid: Monoid, x: Array, mask: Array | None = None
+) -> Array:
+    return extremes(monoid, readable(x, windows), presence(mask, x, windows), stencils_for(windows))

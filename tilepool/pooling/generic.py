@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, lay_windows
-from tilepool.pooling.entry import as_array, as_mask, described
+from tilepool.pooling.entry import as_array, as_mask
 from tilepool.pooling.unfolding import reduce_unfolded
 
 
@@ -59,6 +59,4 @@ def pool(
             )
         return result
 
-    return described(
-        reduce_unfolded(along_the_last_axis, windows, x, mask), "pool", windows, x, mask
-    )
+    return reduce_unfolded(along_the_last_axis, windows, x, mask)

@@ -2,22 +2,26 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from tilepool.annotation import Annotation, annotate
+from tilepool.arrays import index_dtype
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
-from tilepool.geometry.link import Link
+from tilepool.geometry.clipping import trimmed
+from tilepool.geometry.shapes import resized
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.pooling.entry import as_array, as_mask, as_real, described, presence, readable
+from tilepool.graph.calls import in_one_piece
+from tilepool.graph.pooling import Unpooling
+from tilepool.pooling.entry import as_array, as_mask, as_real, pooled, presence, readable
 from tilepool.pooling.stencils import Regular, stencils_for
 from tilepool.pooling.winners import labelled_maxima
+from tilepool.xla.internals import zeros_like_aval
 
 
 def max_pool_with_indices(
@@ -46,30 +50,27 @@ def max_pool_with_indices(
     return _with_indices(windows, x, as_mask(where, x))
 
 
-def _index_dtype(count: int) -> jnp.dtype:
-    dtype = jnp.result_type(int)
-    if count >= jnp.iinfo(dtype).max:
-        raise ValueError(
-            f"The pooled axes hold {count} elements, which is too many for {dtype} indices.\n"
-            'Call jax.config.update("jax_enable_x64", True) first.'
-        )
-    return dtype
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _with_indices(
     windows: tuple[Windows, ...], x: Array, mask: Array | None
 ) -> tuple[Array, Array]:
-    pooled = {w.axis for w in windows}
-    shape = [n if axis in pooled else 1 for axis, n in enumerate(x.shape)]
-    labels = 1 + lax.iota(_index_dtype(math.prod(shape)), math.prod(shape)).reshape(shape)
+    axes, plane = [w.axis for w in windows], tuple(x.shape[w.axis] for w in windows)
+    labels = 1 + lax.iota(index_dtype(math.prod(plane)), math.prod(plane))
+    labels = labels.reshape(resized((1,) * x.ndim, axes, plane))
+    y, indices = pooled(
+        "max_pool_with_indices", _labelled, windows, (), x, labels, mask, plane=plane
+    )
+    return y, indices
+
+
+def _labelled(
+    windows: Sequence[Windows], x: Array, labels: Array, mask: Array | None
+) -> tuple[Array, Array]:
     present = presence(mask, x, windows)
     # Windows of one element need no stencil, but then nothing would notice what is absent.
-    stencils = stencils_for(windows) or [Regular(windows[:1])]
+    stencils = stencils_for(windows) or [Regular((trimmed(windows[0]),))]
     y, found = labelled_maxima(readable(labels, windows), readable(x, windows), present, stencils)
-    y = described(y, "max_pool_with_indices", windows, x, mask)
-    links = tuple((w.axis - x.ndim, w.link) for w in windows)
-    return y, annotate(found - 1, [y, x], Annotation("max_pool_with_indices", "indices", links))
+    return y, found - 1
 
 
 def max_unpool(
@@ -105,7 +106,9 @@ def max_unpool(
     lengths, axes = arguments.lengths_and_axes(
         "output_shape", output_shape, axes, values.shape, "unpool"
     )
-    return _unpool(tuple(sorted(zip(axes, lengths, strict=True))), values, indices)
+    axes, plane = zip(*sorted(zip(axes, lengths, strict=True)), strict=True)
+    call = Unpooling(_unpool, tuple(axis - values.ndim for axis in axes), plane)
+    return in_one_piece(call, values, indices)[0]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -118,10 +121,8 @@ def _unpool(lengths: tuple[tuple[int, int], ...], values: Array, indices: Array)
         x = jnp.moveaxis(x, axes, together)
         return lax.collapse(x, together.start, together.stop)
 
-    y = _placed(first, size, flat(values), flat(indices).astype(_index_dtype(size)))
-    y = jnp.moveaxis(y.reshape(*y.shape[:first], *plane, *y.shape[first + 1 :]), together, axes)
-    links = tuple((axis - y.ndim, Link()) for axis in axes)
-    return annotate(y, [values, indices], Annotation("max_unpool", "unpooled", links))
+    y = _placed(first, size, flat(values), flat(indices).astype(index_dtype(size)))
+    return jnp.moveaxis(y.reshape(*y.shape[:first], *plane, *y.shape[first + 1 :]), together, axes)
 
 
 def _scattered(axis: int, size: int, updates: Array, places: Array, scatter: Any) -> Array:
@@ -129,7 +130,7 @@ def _scattered(axis: int, size: int, updates: Array, places: Array, scatter: Any
     others = tuple(dim for dim in range(updates.ndim) if dim != axis)
     numbers = lax.ScatterDimensionNumbers((), (axis,), (axis,), others, others)
     shape = (*updates.shape[:axis], size, *updates.shape[axis + 1 :])
-    zeros = ad.zeros_like_aval(jax.typeof(updates).update(shape=shape))
+    zeros = zeros_like_aval(jax.typeof(updates).update(shape=shape))
     return scatter(zeros, places[..., None], updates, numbers, mode="drop")
 
 

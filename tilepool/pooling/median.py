@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from tilepool.arrays import narrowed, widened
+from tilepool.arrays import in_whole_bytes, narrowed, widened
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.pooling.choosing import Taps, chosen
-from tilepool.pooling.entry import as_mask, as_real, described, presence, readable
+from tilepool.pooling.entry import as_mask, as_real, pooled, presence, readable
 from tilepool.xla.fusion import unfused
 
 _ABSENT, _PRESENT, _NAN = np.arange(3, dtype=np.int8)
@@ -43,7 +43,7 @@ def median_pool(
     """
     x = as_real(x, "median_pool")
     windows = lay_windows(x.shape, window_shape, strides, padding, dilation, remainder, axes)
-    return _median_pool(windows, x, as_mask(where, x))
+    return pooled("median_pool", _median_pool, windows, (), x, as_mask(where, x))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -54,14 +54,16 @@ def _median_pool(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> 
         lax.stop_gradient(values),
         presence(mask, x, windows),
     )
-    y: Any = sum(
-        chosen(widened(values), windows, numbers, jnp.nan) / len(middle) for numbers in middle
-    )
-    return described(narrowed(y, x), "median_pool", windows, x, mask)
+    wide = widened(values)
+    y: Any = sum(chosen(wide, windows, numbers, jnp.nan) / len(middle) for numbers in middle)
+    return narrowed(y, x)
 
 
 def _sort_keys(x: Array) -> Array:
     """Unsigned integers in the same order as `x`."""
+    x = in_whole_bytes(x)
+    if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize == 1:
+        x = x.astype(jnp.bfloat16)  # Some of these fill no byte, and some have no sign bit.
     dtype = np.dtype(f"uint{8 * x.dtype.itemsize}")
     if x.dtype.kind in "ub":
         return x.astype(dtype)
@@ -83,9 +85,8 @@ def _key_of_rank(taps: Taps, rank: Any) -> Array:
     dtype = taps.arrays[0].dtype
 
     def if_low_enough(best: Array, key: Array) -> Array:
-        return jnp.where(
-            _count(taps, lambda other, _: other < key) <= rank, lax.max(best, key), best
-        )
+        low_enough = _count(taps, lambda other, _: other < key) <= rank
+        return lax.max(best, jnp.where(low_enough, key, 0))
 
     if taps.size <= _MOST_COMPARED:
         return taps.scan(lambda best, _, key, kind: if_low_enough(best, key), taps.full(0, dtype))
@@ -100,12 +101,14 @@ def _key_of_rank(taps: Taps, rank: Any) -> Array:
 def _first_with(taps: Taps, wanted: Array) -> Array:
     """The number of the first NaN, or else of the first tap with the `wanted` key, or else -1."""
 
-    def visit(best: Array, number: Any, key: Array, kind: Array) -> Array:
-        score = jnp.where((key == wanted) & (kind == _PRESENT), number + taps.size, best)
-        return jnp.minimum(best, jnp.where(kind == _NAN, number, score))
+    nothing = 2 * taps.size
 
-    best = taps.scan(visit, taps.full(2 * taps.size, np.int32))
-    return jnp.where(best == 2 * taps.size, -1, lax.rem(best, np.int32(taps.size)))
+    def visit(best: Array, number: Any, key: Array, kind: Array) -> Array:
+        score = jnp.where((key == wanted) & (kind == _PRESENT), number + taps.size, nothing)
+        return jnp.minimum(best, jnp.where(kind == _NAN, number, score).astype(best.dtype))
+
+    best = taps.scan(visit, taps.full(nothing, np.int32))
+    return jnp.where(best == nothing, -1, lax.rem(best, np.int32(taps.size)))
 
 
 def _middle_taps(windows: Sequence[Windows], x: Array, present: Array | None) -> list[Array]:

@@ -6,30 +6,22 @@ inputs. Pooling is a chain of stencils, most often one per axis.
 
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, TypeAlias
 
-import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from tilepool.arrays import SUM, Monoid, along, fold, has_long_rows, take, take_rows
+from tilepool.arrays import SUM, Index, Monoid, along, fold, take, take_rows
+from tilepool.geometry.clipping import clipped, is_sparse, trimmed
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
+from tilepool.pooling.spreading import Term, spread_evenly, tap_dtype
 from tilepool.xla.fusion import unfused
 
-# term(tap, *arrays): what an input gets from one window, in which it is tap number `tap`.
-# That number is -1 where no such window exists, and the term must then be zero.
-Term: TypeAlias = Callable[..., Array]
-_MOST_FUSED_PADS = 3  # With more padded reads in one kernel, a CPU no longer vectorises it.
-
-
-def tap_dtype(size: int) -> np.dtype:
-    return np.dtype(np.int8 if size < 128 else np.int32)
+_LONGEST_FOLDED = 4096
 
 
 @jax.tree_util.register_static
@@ -77,63 +69,16 @@ class Regular:
                 return fold(monoid, self.size, lambda number: self.tap(x, number)[0])
             return reduce_window(x, monoid.spelled_out)
 
+        if self.size == 1:
+            # XLA takes a window of one element for a copy, and aborts if its padding crops.
+            return tap_or_identity(monoid, self, x, 0)
         if any(w.stride < w.size and w.count > 1 for w in self.windows):
             return reduce_window(x)
         return lax.platform_dependent(x, cpu=on_cpu, default=reduce_window)
 
     def spread(self, term: Term, per_window: Sequence[Array], per_input: Sequence[Array]) -> Array:
-        """Sum `term` over the windows that hold each input.
-
-        Seen as blocks of one stride, the input lines up with the windows: block b lies in the
-        windows b - lag, for a few lags. That needs no scatter.
-        """
-        windows, rank = self.windows, per_window[0].ndim
-        widths = [min(w.stride, w.length - w.start) for w in windows]
-        blocks = [ceil_div(w.length - w.start, w.stride) for w in windows]
-        ends = [
-            (-w.start, count * width + w.start - w.length)
-            for w, count, width in zip(windows, blocks, widths, strict=True)
-        ]
-        within = [w.axis + 1 + i for i, w in enumerate(windows)]
-        blocked, flat = list(per_window[0].shape), list(per_window[0].shape)
-        for w, count, width in reversed(list(zip(windows, blocks, widths, strict=True))):
-            blocked[w.axis : w.axis + 1] = count, width
-            flat[w.axis] = count * width
-        inputs = [self._pad(x, ends).reshape(blocked) for x in per_input]
-
-        lags = [np.unique(np.arange(w.size) * w.dilation // w.stride).tolist() for w in windows]
-        most = [0] * len(windows)
-        scalar = windows[-1].stride == 1 and not has_long_rows(per_window[0], windows[-1].axis)
-        if len(per_window) > 1 and math.prod(map(len, lags)) > (1 if scalar else _MOST_FUSED_PADS):
-            most = [row[-1] for row in lags]
-            room = [(q, n - w.count) for w, q, n in zip(windows, most, blocks, strict=True)]
-            per_window = unfused(lambda ys: [self._pad(y, room) for y in ys], list(per_window))
-
-        def at_lags(lags: Sequence[int]) -> Array:
-            number, held = np.zeros((), int), np.ones((), bool)
-            for w, lag, width, axis in zip(windows, lags, widths, within, strict=True):
-                tap, rest = np.divmod(lag * w.stride + np.arange(width), w.dilation)
-                number = number * w.size + along(axis, len(blocked), tap)
-                held = held & along(axis, len(blocked), (rest == 0) & (tap < w.size))
-            taps = np.where(held, number, -1).astype(tap_dtype(self.size))
-            rows = zip(windows, lags, most, blocks, strict=True)
-            moves = [(q - m, n - per_window[0].shape[w.axis] - q + m) for w, q, m, n in rows]
-            moved = [jnp.expand_dims(self._pad(y, moves), within) for y in per_window]
-            return term(taps, *moved, *inputs)
-
-        total = functools.reduce(jnp.add, map(at_lags, itertools.product(*lags)))
-        chex.assert_rank(total, rank + len(windows))
-        return self._pad(total.reshape(flat), [(-low, -high) for low, high in ends])
-
-    def _pad(self, x: Array, ends: Sequence[tuple[int, int]]) -> Array:
-        """Pad with zeros, or crop, at both ends of each pooled axis."""
-        for w, (low, high) in zip(self.windows, ends, strict=True):
-            # Pad first: a crop may be longer than the array.
-            for pick in (max, min):
-                if amounts := (pick(low, 0), pick(high, 0), 0) if pick(low, high, 0) else None:
-                    config = [amounts if i == w.axis else (0, 0, 0) for i in range(x.ndim)]
-                    x = lax.pad(x, np.zeros((), x.dtype), config)
-        return x
+        """Sum `term` over the windows that hold each input."""
+        return spread_evenly(self.windows, term, per_window, per_input)
 
 
 def _static() -> Any:
@@ -143,7 +88,10 @@ def _static() -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Listed:
-    """Windows along one axis with any rising starts and stops, which may be traced."""
+    """Windows along one axis with any starts and stops, which may be traced.
+
+    They must rise, unless `depth` counts all the windows.
+    """
 
     starts: Array
     stops: Array
@@ -160,23 +108,28 @@ class Listed:
         return take_rows(x, positions, self.axis), along(self.axis, x.ndim, inside)
 
     def reduce(self, x: Array, monoid: Monoid) -> Array:
-        def padded_tap(stencil: Listed, x: Array, number: Any) -> Array:
-            values, inside = stencil.tap(x, number)
-            return jnp.where(inside, values, monoid.identity(x.dtype))
+        def reduce(stencil: Listed, x: Array) -> Array:
+            return fold(monoid, self.size, functools.partial(tap_or_identity, monoid, stencil, x))
 
-        return unfused(
-            lambda *args: fold(monoid, self.size, functools.partial(padded_tap, *args)), self, x
-        )
+        return unfused(reduce, self, x)
 
     def spread(self, term: Term, per_window: Sequence[Array], per_input: Sequence[Array]) -> Array:
         positions = jnp.arange(self.length)
-        # Stops rise, so counting those up to a position finds the first window over it.
-        first = jnp.zeros_like(positions).at[self.stops].add(1, mode="drop").cumsum()
+        try_all = self.depth >= len(self.starts)
+        first = jnp.zeros_like(positions)
+        if not try_all:
+            # Stops rise, so counting those up to a position finds the first window over it.
+            # XLA would count while it compiles, which for a long axis takes it seconds.
+            is_short = self.length <= _LONGEST_FOLDED
+            stops = self.stops if is_short else lax.optimization_barrier(self.stops)
+            first = first.at[stops].add(1, mode="drop").cumsum()
 
         def from_window(lag: Any) -> Array:
             window = first + lag
             tap, rest = jnp.divmod(positions - take(self.starts, window, 0), self.dilation)
             held = (window < len(self.starts)) & (tap >= 0) & (rest == 0)
+            if try_all:
+                held &= positions < take(self.stops, window, 0)
             taps = jnp.where(held, tap, -1).astype(tap_dtype(self.size))
             moved = [take_rows(y, window, self.axis) for y in per_window]
             return term(along(self.axis, moved[0].ndim, taps), *moved, *per_input)
@@ -189,9 +142,15 @@ _MOST_JOINT_TAPS = 27
 _MOST_SHIFTED_OVERLAP = 8
 
 
+def tap_or_identity(monoid: Monoid, stencil: Stencil, x: Array, number: Index) -> Array:
+    """Tap `number` of every window, with the monoid's identity for padding."""
+    values, inside = stencil.tap(x, number)
+    return jnp.where(inside, values, monoid.identity(x.dtype))
+
+
 def stencils_for(windows: Sequence[Windows]) -> list[Stencil]:
     """Stencils that apply `windows`: last axis first, so that ties resolve in row-major order."""
-    windows = [w for w in windows if (w.size, w.start, w.count) != (1, 0, w.length)]
+    windows = [w for w in map(trimmed, windows) if (w.size, w.start, w.count) != (1, 0, w.length)]
     joint = Regular(tuple(windows))
     apart = all(w.complete and w.extent <= w.stride and not w.shift for w in windows)
     if windows and apart and joint.size <= _MOST_JOINT_TAPS:
@@ -200,9 +159,14 @@ def stencils_for(windows: Sequence[Windows]) -> list[Stencil]:
 
 
 def _stencils_along(w: Windows) -> list[Stencil]:
+    if is_sparse(w):
+        held = clipped(w)
+        firsts, stops = jnp.asarray(held.firsts), jnp.asarray(held.stops)
+        return [Listed(firsts, stops, w.axis, w.length, held.size, w.count, held.dilation)]
     if not w.shift:
         return [Regular((w,))]
-    starts, depth = w.starts(jnp.arange(w.count)), ceil_div(w.extent, w.stride) + 1
+    starts = w.starts(jnp.arange(w.count))
+    depth = min(w.count, ceil_div(w.extent, w.stride) + 1)
     if depth <= _MOST_SHIFTED_OVERLAP or w.length < w.dilation:
         return [Listed(starts, starts + w.extent, w.axis, w.length, w.size, depth, w.dilation)]
     # Long windows are cheapest at every position, from which the wanted ones are picked.

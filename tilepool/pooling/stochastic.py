@@ -12,9 +12,11 @@ from jax.typing import ArrayLike
 
 from tilepool.arrays import narrowed, widened
 from tilepool.geometry.arguments import Ints
+from tilepool.geometry.shapes import resized
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.pooling.choosing import Taps, chosen
-from tilepool.pooling.entry import as_mask, as_real, described, readable
+from tilepool.pooling.entry import as_mask, as_real, pooled, readable
+from tilepool.pooling.slopes import square
 from tilepool.pooling.sums import window_sums
 from tilepool.xla.fusion import unfused
 
@@ -53,27 +55,31 @@ def stochastic_pool(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _expected(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Array:
-    # Masking first keeps an absent NaN out of the square's gradient.
     wide = widened(x) if mask is None else jnp.where(mask, widened(x), 0)
-    total, squares = window_sums(wide, windows), window_sums(wide * wide, windows)
+    total, squares = window_sums(wide, windows), window_sums(square(wide), windows)
     y = jnp.where(total <= 0, 0, squares / jnp.where(total <= 0, 1, total))
-    return described(narrowed(y, x), "stochastic_pool", windows, x, mask)
+    return narrowed(y, x)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _drawn(windows: tuple[Windows, ...], x: Array, mask: Array | None, key: Array) -> Array:
     wide = readable(widened(x) if mask is None else jnp.where(mask, widened(x), 0), windows)
-    numbers = unfused(functools.partial(_drawn_taps, windows), lax.stop_gradient(wide), key)
-    y = narrowed(chosen(wide, windows, numbers, 0), x)
-    return described(y, "stochastic_pool", windows, x, mask, "random")
+    shape = resized(x.shape, (w.axis for w in windows), (w.count for w in windows))
+    draws = jax.random.uniform(key, shape, wide.dtype)
+    return narrowed(pooled("stochastic_pool", _by_draws, windows, (), wide, draws, per_window=1), x)
 
 
-def _drawn_taps(windows: Sequence[Windows], x: Array, key: Array) -> Array:
+def _by_draws(windows: Sequence[Windows], x: Array, draws: Array) -> Array:
+    numbers = unfused(functools.partial(_drawn_taps, windows), *lax.stop_gradient((x, draws)))
+    return chosen(x, windows, numbers, 0)
+
+
+def _drawn_taps(windows: Sequence[Windows], x: Array, draws: Array) -> Array:
     """The last positive tap that starts below a uniform share of the total, or the first NaN."""
     taps = Taps(windows, (x, 0))
     zeros = taps.full(0, x.dtype)
     total = taps.scan(lambda total, _, tap: total + jnp.maximum(tap, 0), zeros)
-    threshold = total * (1 - jax.random.uniform(key, total.shape, x.dtype))
+    threshold = total * (1 - draws)
 
     def visit(carry: tuple[Array, Array], number: Any, tap: Array) -> tuple[Array, Array]:
         drawn, before = carry

@@ -11,12 +11,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from tilepool.annotation import Annotation, annotate
-from tilepool.arrays import MAX, along, narrowed, widened
+from tilepool.arrays import MAX, SUM, Monoid, along, narrowed, widened
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
-from tilepool.geometry.link import Link, ceil_div
+from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
+from tilepool.graph.calls import being_read
+from tilepool.graph.pooling import reduce_bins, reduce_taps
 from tilepool.pooling.entry import as_array, as_real
 from tilepool.pooling.stencils import Listed, Stencil, stencils_for
 from tilepool.pooling.totals import sums
@@ -32,11 +33,6 @@ def _counts(x: Array, output_shape: Ints, axes: Ints | None) -> Counts:
             f"Axis {empty[0]} of shape {x.shape} is empty, so no window holds an element."
         )
     return tuple(zip(axes, lengths, strict=True))
-
-
-def _stretched(y: Array, operation: str, x: Array, counts: Sequence[Sequence[int]]) -> Array:
-    links = tuple((axis - x.ndim, Link()) for axis, *_ in counts)
-    return annotate(y, [x], Annotation(operation, "stretched", links))
 
 
 def _bins(n: int, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -84,13 +80,23 @@ def adaptive_avg_pool(x: ArrayLike, output_shape: Ints, *, axes: Ints | None = N
 
 @functools.partial(jax.jit, static_argnums=0)
 def _adaptive_mean(counts: Counts, x: Array) -> Array:
-    # One bin is a plain mean, which exact tiling finishes across tiles.
     y = widened(x).mean([axis for axis, m in counts if m == 1], keepdims=True)
     counts = tuple((axis, m) for axis, m in counts if m > 1)
     bins = [(axis, *_bins(x.shape[axis], m)) for axis, m in counts]
     sizes = math.prod(along(axis, x.ndim, jnp.asarray(b - a, y.dtype)) for axis, a, b in bins)
-    mean = narrowed(sums(y, _adaptive_stencils(y.shape, counts)) / sizes, x)
-    return _stretched(mean, "adaptive_avg_pool", y, counts)
+    total = (
+        _in_plain_bins(SUM, y, counts)
+        if being_read.value
+        else sums(y, _adaptive_stencils(y.shape, counts))
+    )
+    return narrowed(total / sizes, x)
+
+
+def _in_plain_bins(monoid: Monoid, x: Array, counts: Counts) -> Array:
+    """For exact tiling, which cannot lay these windows over a part of the input."""
+    for axis, m in reversed(counts):
+        x = reduce_bins(monoid, x, axis, *_bins(x.shape[axis], m))
+    return x
 
 
 def adaptive_max_pool(x: ArrayLike, output_shape: Ints, *, axes: Ints | None = None) -> Array:
@@ -106,8 +112,9 @@ def adaptive_max_pool(x: ArrayLike, output_shape: Ints, *, axes: Ints | None = N
 
 @functools.partial(jax.jit, static_argnums=0)
 def _adaptive_max(counts: Counts, x: Array) -> Array:
-    y = extremes(MAX, x, None, _adaptive_stencils(x.shape, counts))
-    return _stretched(y, "adaptive_max_pool", x, counts)
+    if being_read.value:
+        return _in_plain_bins(MAX, x, counts)
+    return extremes(MAX, x, None, _adaptive_stencils(x.shape, counts))
 
 
 def fractional_max_pool(
@@ -150,11 +157,16 @@ def _fractional_max(rows: tuple[tuple[int, int, int], ...], x: Array, key: Array
     # Only `u` times the number of gaps matters, and in whole numbers nothing is rounded.
     draws = jax.random.randint(key, gaps.shape, 0, gaps)
     stencils = []
-    for (axis, m, k), gap, draw in zip(rows, gaps, draws, strict=True):
+    for (axis, m, k), gap, draw in reversed(list(zip(rows, gaps, draws, strict=True))):
         n = x.shape[axis]
-        whole, rest = np.divmod((np.arange(m) + (m == 1)) * (n - k), gap)
-        starts = whole + (rest + draw) // gap
-        stencils.append(
-            Listed(starts, starts + k, axis, n, k, min(m, ceil_div(k, max(1, (n - k) // int(gap)))))
-        )
-    return _stretched(extremes(MAX, x, None, stencils[::-1]), "fractional_max_pool", x, rows)
+        earliest, rest = np.divmod((np.arange(m) + (m == 1)) * (n - k), gap)
+        starts = earliest + (rest + draw) // gap
+        if being_read.value:  # The taps that a window can have are known before the draw.
+            taps = earliest[:, None] + np.arange(k + 1)
+            x = reduce_taps(
+                MAX, x, axis, taps, (taps >= starts[:, None]) & (taps < starts[:, None] + k)
+            )
+        else:
+            depth = min(m, ceil_div(k, max(1, (n - k) // int(gap))))
+            stencils.append(Listed(starts, starts + k, axis, n, k, depth))
+    return extremes(MAX, x, None, stencils) if stencils else x

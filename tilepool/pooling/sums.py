@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from tilepool.arrays import along, narrowed, widened
+from tilepool.arrays import SUM, Monoid, along, in_whole_bytes, index_dtype, narrowed, widened
 from tilepool.geometry.arguments import Ints
+from tilepool.geometry.clipping import clipped, is_sparse, trimmed
+from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.pooling.entry import as_array, as_mask, described, presence, readable
+from tilepool.pooling.entry import as_array, as_mask, pooled_by_monoid, presence, readable
 from tilepool.pooling.stencils import stencils_for
 from tilepool.pooling.totals import sums
 
@@ -70,25 +72,42 @@ def avg_pool(
 
 def window_sums(x: Array, windows: Sequence[Windows], mask: Array | None = None) -> Array:
     x = x if mask is None else jnp.where(mask, x, 0)
+    return pooled_by_monoid("sum_pool", _sums, SUM, tuple(windows), x)
+
+
+def _sums(windows: Sequence[Windows], _: Monoid, x: Array) -> Array:
     return sums(readable(x, windows), stencils_for(windows))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _sum_pool(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Array:
     floats = jnp.issubdtype(x.dtype, jnp.inexact)
-    wide = widened(x) if floats else x.astype(jax.eval_shape(jnp.sum, x).dtype)
-    return described(narrowed(window_sums(wide, windows, mask), x), "sum_pool", windows, x, mask)
+    wide = widened(x) if floats else x.astype(jax.eval_shape(jnp.sum, in_whole_bytes(x)).dtype)
+    return narrowed(window_sums(wide, windows, mask), x)
 
 
-def _tap_counts(windows: Sequence[Windows], with_padding: bool, like: Array) -> Any:
-    counts: Any = 1.0
+def _counts_with_padding(w: Windows, dtype: DTypeLike) -> Array:
+    counts = np.full(w.count, float(w.size))
+    counts[-1] = ceil_div(w.extent - w.overhang, w.dilation)
+    return jnp.asarray(counts, dtype)
+
+
+def _counts_without_padding(w: Windows, dtype: DTypeLike) -> Array:
+    w = trimmed(w)
+    if is_sparse(w):
+        return jnp.asarray(clipped(w).sizes, dtype)
+    numbers = jnp.arange(w.count, dtype=index_dtype(w.stop - w.start))
+    return w.taps_within(numbers, 0, w.length).astype(dtype)
+
+
+def _tap_counts(windows: Sequence[Windows], with_padding: bool, like: Array) -> Array | float:
+    counts: Array | float = 1.0
+    counts_along = _counts_with_padding if with_padding else _counts_without_padding
     for w in windows:
         if w.complete or (with_padding and not w.overhang):
             counts *= w.size
         else:
-            bounds = (w.start, w.stop - w.overhang) if with_padding else (0, w.length)
-            taps = w.taps_within(jnp.arange(w.count), *bounds)
-            counts *= along(w.axis, like.ndim, taps.astype(like.dtype))
+            counts *= along(w.axis, like.ndim, counts_along(w, like.dtype))
     return counts
 
 
@@ -102,7 +121,7 @@ def _avg_pool(
     if present is None:
         mean = total / counts
     else:
-        left = sums(present.astype(jnp.int32), stencils_for(windows)).astype(total.dtype)
+        left = window_sums(present.astype(jnp.int32), windows).astype(total.dtype)
         counts = left + (counts - _tap_counts(windows, False, total))
         mean = jnp.where(left == 0, jnp.nan, total / jnp.where(left == 0, 1, counts))
-    return described(narrowed(mean, x), "avg_pool", windows, x, mask)
+    return narrowed(mean, x)

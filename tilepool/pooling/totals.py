@@ -9,9 +9,9 @@ from jax import Array
 
 from tilepool.arrays import SUM
 from tilepool.geometry.windows import Windows
-from tilepool.pooling.linear import linear
 from tilepool.pooling.stencils import Regular, Stencil, long_windows
 from tilepool.xla.fusion import unfused
+from tilepool.xla.linear import linear
 
 _MOST_OVERLAP = 16
 _MOST_SPREAD = 5

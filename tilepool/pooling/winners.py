@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from tilepool.arrays import MAX, MIN, SUM, Monoid, fold, widened
-from tilepool.pooling.linear import linear
-from tilepool.pooling.stencils import Regular, Stencil, long_windows, tap_dtype
+from tilepool.graph.calls import being_read
+from tilepool.pooling.spreading import tap_dtype
+from tilepool.pooling.stencils import Regular, Stencil, long_windows
 from tilepool.xla.fusion import unfused
+from tilepool.xla.linear import linear
 
 # Each stencil with its offsets: the number of the winning tap, or `size` in an empty window.
 Trail: TypeAlias = Sequence[tuple[Stencil, Array]]
@@ -105,7 +107,7 @@ def _values_and_trail(
 
 def _if_equal(offsets: Array, tap: Any, values: Array, padded: bool) -> Array:
     """`where(offsets == tap, values, 0)`, which a CPU would run as a branch that it mispredicts."""
-    if offsets.dtype != jnp.int8:
+    if offsets.dtype != jnp.int8 or being_read.value:  # Bit tricks have no derivative.
         return jnp.where(offsets == tap, values, 0)
     if padded:
         return jnp.where(offsets.astype(values.dtype) == tap.astype(values.dtype), values, 0)

@@ -78,7 +78,9 @@ class Concat:
                 independent_tiles(subnet, block.lengths, starts, writes, block.rows, trace)
             )
         cropped = tuple(range(len(axes))) if crop else ()
-        return single_pass(subnet, limits, trace, parts, shapes, out_dims, tile_shape, starts, cropped=cropped)
+        return single_pass(
+            subnet, limits, trace, parts, shapes, out_dims, tile_shape, starts, cropped=cropped
+        )
 
 
 def _runs(n: int, k: int, stride: int, crop: bool) -> list[Run]:

@@ -25,7 +25,9 @@ class _Axis(NamedTuple):
     halo: tuple[int, int]
 
 
-def draw(image: Sequence[int], main: StagePlan, stages: Sequence[StagePlan], caption: Sequence[str]) -> str:
+def draw(
+    image: Sequence[int], main: StagePlan, stages: Sequence[StagePlan], caption: Sequence[str]
+) -> str:
     """Two axes of the `main` stage, with a close-up if its tiles are many, and below it each stage."""
     axes = _axes(image, main)
     views = [[axis.length for axis in axes]]
@@ -55,12 +57,17 @@ def _axes(image: Sequence[int], stage: StagePlan) -> list[_Axis]:
     return [_Axis(height, height, (0,), (0, 0)), *(axes[a] for a in sorted(longest))][-2:]
 
 
-def _stage(image: Sequence[int], number: int, stage: StagePlan, left: float, top: float) -> list[str]:
+def _stage(
+    image: Sequence[int], number: int, stage: StagePlan, left: float, top: float
+) -> list[str]:
     axes = _axes(image, stage)
     view = [axis.length for axis in axes]
     lines = [f"{number}: work {stage.work:.2f}", f"{math.prod(stage.grid_shape)} tiles"]
     lines += [f"> {spell_bytes(stage.bytes_stored)}"] * bool(stage.stores)
-    return [_panel(axes, view, _SMALL_SIDE, left, top), *_text(lines, left, top + _SMALL_SIDE * view[0] / max(view))]
+    return [
+        _panel(axes, view, _SMALL_SIDE, left, top),
+        *_text(lines, left, top + _SMALL_SIDE * view[0] / max(view)),
+    ]
 
 
 def _text(lines: Sequence[str], left: float, top: float) -> list[str]:

@@ -4,6 +4,8 @@ The model of memory is one for all backends. It errs on the high side, by the ma
 CPU and GPU compilers were seen to need.
 """
 
+import collections
+import dataclasses
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -18,13 +20,19 @@ from tilepool.xla.convolutions import weight_gradient_copies
 from tilepool.xla.internals import ClosedJaxpr
 from tilepool.xla.jaxprs import inner_jaxprs
 
-_VIEWS = {"broadcast_in_dim", "iota", "reshape", "squeeze", "slice", "rev", "stop_gradient"}
-_VIEWS |= {"output", "with_tangent", "last_order", "name", "copy", "stage"}
+VIEWS = {"broadcast_in_dim", "iota", "reshape", "squeeze", "slice", "rev", "stop_gradient"}
+VIEWS |= {"output", "with_tangent", "last_order", "name", "copy", "stage"}
 _MOVES = {"transpose", "concatenate", "pad", "stack", "unstack", "dynamic_slice", "gather"}
-_FUSED = _VIEWS | {*ELEMENTWISE}
-_CHEAP = _VIEWS | {*TAME} - {"tanh", "logistic", "erf", "erfc", "sin", "cos", "atan"}
+FUSED = VIEWS | {*ELEMENTWISE}
+CHEAP = VIEWS | {*TAME} - {"tanh", "logistic", "erf", "erfc", "stored", "sin", "cos", "atan"}
 # Temporary copies of its operands and of its results that an operation makes.
-_COPIES = {"sort": (2, 1), "fft": (2, 2), "random_bits": (0, 5), "pooling": (2, 2), "moments": (2, 0)}
+_COPIES = {
+    "sort": (2, 1),
+    "fft": (2, 2),
+    "random_bits": (0, 5),
+    "pooling": (2, 2),
+    "moments": (2, 0),
+}
 _COPIES |= dict.fromkeys(["winner", "top_k", "argmax", "argmin"], (3, 0))
 _COPIES |= dict.fromkeys(_MOVES, (0, 0))
 _USUAL_COPIES = (1, 0)
@@ -63,7 +71,7 @@ def work_of(node: Node) -> float:
 
 def _work_of_leaf(node: Node) -> float:
     params, size = node.params, max((v.size for v in (*node.inputs, *node.outputs)), default=0)
-    if node.name in _VIEWS or node.name in _MOVES:
+    if node.name in VIEWS or node.name in _MOVES or node.name == "stored":
         return 0
     if node.name == "conv_general_dilated":
         kernel = node.inputs[1]
@@ -94,6 +102,14 @@ class _Buffer(NamedTuple):
     is_read: bool = False  # A tile's copy of something stored, which a whole run would not make.
 
 
+@dataclasses.dataclass(slots=True)
+class _Uses:
+    count: int = 0
+    last: int = 0
+    last_fused: int = 0
+    unfused: bool = False  # Whether some operation needs it in memory.
+
+
 class Footprint:
     """The buffers that some nodes take in turn. They scale with the windows of `sources`.
 
@@ -103,23 +119,36 @@ class Footprint:
         as_traced: Whether the jaxpr runs in their place, without the marks on joins.
     """
 
-    def __init__(self, nodes: Sequence[Node], results: Collection[Value], gradient: bool, as_traced: bool = False) -> None:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        results: Collection[Value],
+        gradient: bool,
+        as_traced: bool = False,
+    ) -> None:
         self._nodes, self._gradient, self._as_traced = nodes, gradient, as_traced
         self._makers = {value: node for node in nodes for value in node.outputs}
         reads = (value for node in nodes for value in _primal_inputs(node) if value.shape)
-        self.sources: list[Source] = [*nodes, *dict.fromkeys(v for v in reads if v not in self._makers)]
+        self.sources: list[Source] = [
+            *nodes,
+            *dict.fromkeys(v for v in reads if v not in self._makers),
+        ]
         self._numbers = {source: number for number, source in enumerate(self.sources)}
         buffers = [*self._values(results), *self._scratch()]
         columns = np.array(buffers or np.zeros((0, len(_Buffer._fields)))).T
         self._source, self._birth, self._death = columns[[0, 2, 3]].astype(int)
         self._nbytes, self._is_read = columns[1], columns[4].astype(bool)
-        self.work = np.array([work_of(s) if isinstance(s, Node) else 0 for s in self.sources], float)
+        self.work = np.array(
+            [work_of(s) if isinstance(s, Node) else 0 for s in self.sources], float
+        )
 
     def peak(self, shares: np.ndarray, read_whole: np.ndarray) -> float:
         """Bytes, if each source has that share of its value, of which some is `read_whole`."""
         sizes = self._nbytes * (shares[self._source] - self._is_read * read_whole[self._source])
         times = 2 * len(self._nodes) + 3
-        changes = np.bincount(self._birth, sizes, times) - np.bincount(self._death + 1, sizes, times)
+        changes = np.bincount(self._birth, sizes, times) - np.bincount(
+            self._death + 1, sizes, times
+        )
         return _MARGIN * changes.cumsum().max() + _BYTES_PER_NODE * len(self._nodes)
 
     def _number(self, value: Value) -> int:
@@ -129,51 +158,57 @@ class Footprint:
         """XLA fuses elementwise operations, whose operands then last until the fusion's end."""
         nodes, end = self._nodes, len(self._nodes)
         last = 2 * end + 1 if self._gradient else end
-        deaths, users = dict.fromkeys(results, end), dict.fromkeys(results, 1)
-        unfused = set(results)
+        uses = collections.defaultdict(_Uses, {value: _Uses(1, end, 0, True) for value in results})
         for time in reversed(range(end)):
             node, until = nodes[time], time
+            is_view = node.name in VIEWS or (node.name == "stored" and self._as_traced)
+            fuses, is_cheap = node.name in FUSED, is_view or node.name in CHEAP
             for value in node.outputs:
-                is_root = value in unfused or not self._fuses(node)
-                is_shared = users.get(value, 0) > 1 or (self._gradient and node.name not in CHEAP)
-                if (is_root or (is_shared and node.name not in VIEWS)) and value not in aliases:
-                    death = last if self._gradient else deaths.get(value, time)
-                    yield _Buffer(time, bytes_in_use(value), time, death)
-                if not is_root or (value in read_in_place and self._fuses(node)):
-                    until = max(until, deaths.get(value, time))
-            through = users.get(node.outputs[0], 1) if node.name in VIEWS else 1
+                use = uses[value]
+                is_kept = (
+                    use.unfused or not fuses or (not is_cheap and (use.count > 1 or self._gradient))
+                )
+                if is_kept or (use.count > 1 and not is_view):
+                    yield _Buffer(
+                        time,
+                        bytes_in_use(value),
+                        time,
+                        last if self._gradient else max(time, use.last),
+                    )
+                if fuses and (is_cheap or not is_kept):  # It is computed again in each fusion.
+                    until = max(until, use.last_fused)
             for value in _primal_inputs(node):
-                deaths[value] = max(deaths.get(value, 0), until)
-                users[value] = users.get(value, 0) + through
-                if node.name not in _FUSED and node.name not in _MOVES:
-                    unfused.add(value)
+                use = uses[value]
+                use.count += uses[node.outputs[0]].count if is_view else 1
+                use.last = max(use.last, until)
+                use.last_fused = max(use.last_fused, until * (fuses or node.name in _MOVES))
+                use.unfused |= not fuses and node.name not in _MOVES
         for value in self.sources[end:]:
             assert isinstance(value, Value)
-            death = last if self._gradient else deaths[value]
+            death = last if self._gradient else uses[value].last
             yield _Buffer(self._numbers[value], bytes_in_use(value), 0, death, is_read=True)
             if self._gradient:  # Its cotangent, or a weight's gradient and their sum so far.
                 yield _Buffer(self._numbers[value], 2 * bytes_in_use(value), end, last)
 
-    def _is_stored(self, node: Node, users: int) -> bool:
-        if node.name in _VIEWS:
-            return False
-        return node.name not in _FUSED or users > 1 or (self._gradient and node.name not in _CHEAP)
-
     def _scratch(self) -> Iterator[_Buffer]:
         end = len(self._nodes)
         for time, node in enumerate(self._nodes):
-            if node.name in _FUSED and not self._gradient:
+            if node.name in FUSED and not self._gradient:
                 continue
             of_operands, of_results = self._copies(node)
             when = 2 * end - time if self._gradient else time
             for value in _primal_inputs(node):
                 if value.shape:
-                    yield _Buffer(self._number(value), of_operands * bytes_in_use(value), when, when)
+                    yield _Buffer(
+                        self._number(value), of_operands * bytes_in_use(value), when, when
+                    )
             results = of_results * sum(map(bytes_in_use, node.outputs))
             yield _Buffer(time, results + _memory_inside(node, self._gradient), when, when)
 
     def _copies(self, node: Node) -> tuple[float, float]:
-        of_operands, of_results = (0, 0) if node.name in _FUSED else _COPIES.get(node.name, _USUAL_COPIES)
+        of_operands, of_results = (
+            (0, 0) if node.name in FUSED else _COPIES.get(node.name, _USUAL_COPIES)
+        )
         if not self._gradient:
             return of_operands, of_results
         if node.name == "conv_general_dilated":
@@ -181,7 +216,7 @@ class Footprint:
             taps = [kernel[dim] for dim in params["dimension_numbers"].rhs_spec[2:]]
             more = weight_gradient_copies(taps, params["window_strides"])
             of_operands, of_results = of_operands + more[0], of_results + more[1]
-        return (0, 0) if node.name in _VIEWS else (of_operands + 1, of_results + 2)
+        return (0, 0) if node.name in VIEWS else (of_operands + 1, of_results + 2)
 
 
 def _memory_inside(node: Node, gradient: bool) -> float:
@@ -195,6 +230,6 @@ def _memory_inside(node: Node, gradient: bool) -> float:
 
 
 def untiled_memory(graph: Graph, gradient: bool) -> float:
-    footprint = Footprint(list(primal_leaves(graph.nodes)), graph.outputs, gradient)
+    footprint = Footprint(list(primal_leaves(graph.nodes)), graph.outputs, gradient, as_traced=True)
     everything = np.ones(len(footprint.sources))
     return footprint.peak(everything, everything)

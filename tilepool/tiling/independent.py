@@ -129,7 +129,9 @@ def single_pass(
         cropped: The grid axes along which tiles end at the image's edge.
     """
     grid = tuple(map(len, starts))
-    outputs = [Canvas(shape, trace.types[i].dtype, Role.OUTPUT, i) for i, shape in enumerate(shapes)]
+    outputs = [
+        Canvas(shape, trace.types[i].dtype, Role.OUTPUT, i) for i, shape in enumerate(shapes)
+    ]
     aux = []
     for place, leaf in enumerate(trace.types[len(shapes) :], len(shapes)):
         cells = (1,) * len(grid) if place in trace.common_updates else grid
@@ -139,7 +141,9 @@ def single_pass(
     one = Pass(parts, canvases, budget.tiles_per_step())
 
     def run(executor: Executor, images: Sequence[Buffer]) -> list[Buffer]:
-        results = executor.run(one, [Read(x, t.shape) for x, t in zip(images, subnet.types, strict=True)])
+        results = executor.run(
+            one, [Read(x, t.shape) for x, t in zip(images, subnet.types, strict=True)]
+        )
         return budget.guarded(results)
 
     def stages() -> list[StagePlan]:

@@ -27,14 +27,18 @@ def require_whole_axes(subnet: Subnet) -> None:
                 )
 
 
-def run_independent_tiles(subnet: Subnet, stitch: Stitch, limits: Limits, name: str, images: Sequence[Array]) -> object:
+def run_independent_tiles(
+    subnet: Subnet, stitch: Stitch, limits: Limits, name: str, images: Sequence[Array]
+) -> object:
     job = stitch.lay(subnet, limits)
     try:
         return job.tree.unflatten(job.run(OnMesh(name, may_gather=False), images))
     except ThinShard as thin:
         shard = thin.shard
     counts = (n for n in range(limits.devices - 1, 1, -1) if subnet.lengths[0] % n == 0)
-    most = next((n for n in counts if _suits(subnet, stitch, dataclasses.replace(limits, devices=n))), 1)
+    most = next(
+        (n for n in counts if _suits(subnet, stitch, dataclasses.replace(limits, devices=n))), 1
+    )
     raise ValueError(
         f"Split over {limits.devices} devices, axis {subnet.axes[0]} has shards of {shard.length}, "
         f"but tiles reach {max(shard.low, shard.high)} beyond them, past the next shard.\n"

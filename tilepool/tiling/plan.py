@@ -111,7 +111,11 @@ def _tiles(stage: StagePlan) -> str:
 
 
 def _line(number: int, stage: StagePlan) -> str:
-    tiles = f"{_tiles(stage)}, halo {max(map(max, stage.halo))}" if math.prod(stage.grid_shape) > 1 else "whole"
+    tiles = (
+        f"{_tiles(stage)}, halo {max(map(max, stage.halo))}"
+        if math.prod(stage.grid_shape) > 1
+        else "whole"
+    )
     stores = f", stores {spell_bytes(stage.bytes_stored)}" * bool(stage.stores)
     return f"  {number}: {tiles}, work {stage.work:.2f}{stores}"
 
@@ -164,7 +168,9 @@ def plan_tiles(
     x = jax.tree.map(_as_sliced, x)
     streamed = any(isinstance(leaf, Source) for leaf in jax.tree.leaves(x)) and not gradient
 
-    def lay(x: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Job, Sequence[StagePlan]]:
+    def lay(
+        x: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Job, Sequence[StagePlan]]:
         subnet = tiler.subnet(x, args, kwargs)
         job = stitch.lay(subnet, tiler.limits(subnet, gradient=bool(gradient), streamed=streamed))
         return job, job.stages()

@@ -110,7 +110,12 @@ def _along(graph: Graph, axis: TiledAxis, number: int, output: Value) -> _AlongA
     makers = {value: node for node in nodes for value in node.outputs}
     needs = AxisNeeds(nodes, makers, [(makers[output], Need(placement.track, ends, ends + 1))])
     # At its ends, an output also shows what it reads of the far side.
-    furthest = sum(halo) + 2 * align + size + int(abs(axis.length - placement.track.length * placement.step))
+    furthest = (
+        sum(halo)
+        + 2 * align
+        + size
+        + int(abs(axis.length - placement.track.length * placement.step))
+    )
     for image in (value for value in graph.inputs if value in axis.placements):
         for need in filter(None, needs.held.get(image, {}).values()):
             step = axis.placements[image].step * need.track.inner

@@ -24,17 +24,28 @@ _COPIES = 4
 class StepBudget:
     """The step is chosen before it is known whether there will be a gradient, so it allows for one."""
 
-    def __init__(self, trace: Trace, part: Part, canvases: Sequence[Canvas], limits: Limits) -> None:
+    def __init__(
+        self, trace: Trace, part: Part, canvases: Sequence[Canvas], limits: Limits
+    ) -> None:
         self._trace, self._part, self._limits = trace, part, limits
         # Outputs of fewer than 32 bits, and integers, are summed in something wider.
-        wide = (c for c in canvases if c.role is Role.OUTPUT and (c.decode or np.dtype(c.dtype).itemsize < 4))
-        sizes = (math.prod(n for n in c.shape if isinstance(n, int)) * max(4, np.dtype(c.dtype).itemsize) for c in wide)
+        wide = (
+            c
+            for c in canvases
+            if c.role is Role.OUTPUT and (c.decode or np.dtype(c.dtype).itemsize < 4)
+        )
+        sizes = (
+            math.prod(n for n in c.shape if isinstance(n, int)) * max(4, np.dtype(c.dtype).itemsize)
+            for c in wide
+        )
         self._sums = 0 if limits.streamed else sum(sizes) / limits.devices
 
     @functools.cached_property
     def _tile(self) -> dict[bool, float]:
         """The bytes of one tile, without a gradient and with one."""
-        graph = build_graph(self._trace.jaxpr, len(self._trace.jaxpr.in_avals), differentiable=False)
+        graph = build_graph(
+            self._trace.jaxpr, len(self._trace.jaxpr.in_avals), differentiable=False
+        )
         ends = _COPIES * sum(4 * value.size for value in (*graph.inputs, *graph.outputs))
         at_once = self._limits.steps_at_once
         return {g: at_once * (untiled_memory(graph, g) + (1 + g) * ends) for g in (False, True)}
@@ -53,7 +64,9 @@ class StepBudget:
         return tiles
 
     def memory(self) -> int:
-        return self._memory(self.tiles_per_step() or default_step(self._part), self._limits.gradient)
+        return self._memory(
+            self.tiles_per_step() or default_step(self._part), self._limits.gradient
+        )
 
     def _require_room(self, tiles: int, gradient: bool) -> None:
         needed, given = self._memory(tiles, gradient), self._limits.memory

@@ -16,8 +16,8 @@ from tilepool.execute.streaming.matching import in_order_of
 from tilepool.execute.streaming.source import Source
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.sizes import Bytes
-from tilepool.tiling.exact.stitch import Exact
 from tilepool.tiling.abstract import as_shapes
+from tilepool.tiling.exact.stitch import Exact
 from tilepool.tiling.stitches import Stitch
 from tilepool.tiling.subnet import Options, as_arrays, leaf_names
 from tilepool.tiling.tiler import Tiler
@@ -105,7 +105,9 @@ def stream(
     _require_separate(outs, sources, jax.tree.leaves((args, kwargs)))
     skips = skip and (lambda tiles: skip(subnet.tree.unflatten(tiles[: len(sources)])))
     with _progress_bar(job.tiles, progress) as bar:
-        values = job.run(BetweenStores(outs, skips, bar.update, needs_every_tile=not has_aux), sources)
+        values = job.run(
+            BetweenStores(outs, skips, bar.update, needs_every_tile=not has_aux), sources
+        )
     for destination, value in zip(outs, values, strict=False):
         if value is not destination:
             destination.write_whole(value)

@@ -117,7 +117,10 @@ class Subnet:
             largest.shape,
             "tile",
         )
-        self.dims = [self._dims(name, leaf, largest) for name, leaf in zip(self.names, self.types, strict=True)]
+        self.dims = [
+            self._dims(name, leaf, largest)
+            for name, leaf in zip(self.names, self.types, strict=True)
+        ]
         self.lengths = tuple(map(self._length, range(len(self.axes))))
         self._traces: dict[tuple[tuple[int, ...], bool], Trace] = {}
         self._raw_keys: keys.RawKeys | None = None
@@ -138,7 +141,9 @@ class Subnet:
         leaves = zip(self.names, self.types, self.dims, strict=True)
         lengths = {name: leaf.shape[dims[a]] for name, leaf, dims in leaves if dims[a] is not None}
         if empty := [name for name, length in lengths.items() if length == 0]:
-            raise ValueError(f"{empty[0]} is empty along axis {self.axes[a]}, so there is nothing to tile.")
+            raise ValueError(
+                f"{empty[0]} is empty along axis {self.axes[a]}, so there is nothing to tile."
+            )
         return max(lengths.values())
 
     @functools.cached_property
@@ -153,7 +158,9 @@ class Subnet:
                         f"input has {most}.\nResize or pad the inputs so that their lengths are "
                         "in whole ratios."
                     )
-            ratios.append(tuple(most // leaf.shape[dim] for dim, most in zip(dims, self.lengths, strict=True)))
+            ratios.append(
+                tuple(most // leaf.shape[dim] for dim, most in zip(dims, self.lengths, strict=True))
+            )
         return ratios
 
     def granularity(self, a: int) -> int:
@@ -267,12 +274,16 @@ def _axes_to_choose_from(leaf: ShapedArray, mesh_axis: str | None) -> list[int]:
             "Give tile_shape in place of memory."
         )
     mesh, spec = leaf.sharding.mesh, leaf.sharding.spec
-    has_hidden_batch = leaf.ndim > 2 and any(mesh.shape[a] > 1 for a in mesh.auto_axes if a != mesh_axis)
+    has_hidden_batch = leaf.ndim > 2 and any(
+        mesh.shape[a] > 1 for a in mesh.auto_axes if a != mesh_axis
+    )
     free = [a for a, n in enumerate(leaf.shape) if n > 1 and spec[a] in (None, mesh_axis)]
     axes = [a for a in free if a or not has_hidden_batch] or [leaf.ndim - 1]
     if mesh_axis is not None:
         longest = max(leaf.shape[a] for a in axes)
-        split = [a for a in axes if spec[a] == mesh_axis] or [a for a in axes if 4 * leaf.shape[a] >= longest]
+        split = [a for a in axes if spec[a] == mesh_axis] or [
+            a for a in axes if 4 * leaf.shape[a] >= longest
+        ]
         axes.sort(key=lambda axis: axis != split[0])
     return axes
 

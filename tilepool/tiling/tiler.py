@@ -45,7 +45,9 @@ class Tiler:
     def _check_tile_shape(self) -> None:
         tile_shape = self.options.tile_shape
         if isinstance(tile_shape, str):
-            raise TypeError(f"tile_shape={tile_shape!r} is not a shape.\nFor a budget, write memory={tile_shape!r}.")
+            raise TypeError(
+                f"tile_shape={tile_shape!r} is not a shape.\nFor a budget, write memory={tile_shape!r}."
+            )
         if tile_shape is not None:
             arguments.integers("tile_shape", tile_shape)
         elif not self.invisible:
@@ -112,7 +114,11 @@ class Tiler:
         fits = all(n <= k for n, k in zip(subnet.lengths, subnet.tile_shape, strict=True))
         is_empty = any(0 in leaf.shape for leaf in subnet.types)
         # A tiling of the surrounding network reads through this one.
-        return being_read.value or is_empty or (fits and limits.memory is None and self.options.mesh_axis is None)
+        return (
+            being_read.value
+            or is_empty
+            or (fits and limits.memory is None and self.options.mesh_axis is None)
+        )
 
 
 def as_image(leaf: Any) -> Array:

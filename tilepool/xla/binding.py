@@ -48,10 +48,14 @@ def bind(eqn: JaxprEqn, /, *operands: ArrayLike, **params: Any) -> Sequence[Arra
     return result if eqn.primitive.multiple_results else [result]
 
 
-def evaluate(jaxpr: Jaxpr | ClosedJaxpr, *operands: ArrayLike, consts: Sequence[ArrayLike] = ()) -> list[Array]:
+def evaluate(
+    jaxpr: Jaxpr | ClosedJaxpr, *operands: ArrayLike, consts: Sequence[ArrayLike] = ()
+) -> list[Array]:
     """`jaxpr_as_fun` under the current mesh, perhaps with other constants."""
     jaxpr, own = opened(jaxpr)
-    arrays = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*(consts or own), *operands], strict=True))
+    arrays = dict(
+        zip([*jaxpr.constvars, *jaxpr.invars], [*(consts or own), *operands], strict=True)
+    )
 
     def read(atom: Any) -> Array:
         return atom.val if type(atom) is Literal else arrays[atom]

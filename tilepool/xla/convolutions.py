@@ -20,7 +20,9 @@ from tilepool.xla.jaxprs import inner_jaxprs, is_jaxpr, opened
 _MOST_COPIES = 13  # Of an activation, to lay its taps side by side. A 7 x 7 stem needs 49 / 4.
 
 
-def _channels_last(image: Array, kernel: Array, *, dimension_numbers: Any, backward: bool, **params: Any) -> Array:
+def _channels_last(
+    image: Array, kernel: Array, *, dimension_numbers: Any, backward: bool, **params: Any
+) -> Array:
     (n, c, *space), (o, i, *taps), (out_n, out_c, *out_space) = dimension_numbers
     rank = image.ndim
     nhwc, hwio = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
@@ -112,5 +114,7 @@ def _rewritten(eqn: JaxprEqn, backward: bool) -> JaxprEqn:
         return eqn.replace(primitive=_channels_last_p, params={**eqn.params, "backward": backward})
     # Exact tiling inside a tile has yet to read its own convolutions.
     if any(True for _ in inner_jaxprs(eqn.params)) and eqn.primitive.name != "tilepool_exact":
-        return eqn.replace(params={k: with_channels_last(v, backward) for k, v in eqn.params.items()})
+        return eqn.replace(
+            params={k: with_channels_last(v, backward) for k, v in eqn.params.items()}
+        )
     return eqn

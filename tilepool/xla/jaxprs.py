@@ -53,7 +53,9 @@ def fingerprint(value: Any) -> Hashable:
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         with jax.core.eval_context():
             return value.dtype, fingerprint(jax.random.key_data(value))
-    if (hasattr(value, "__array__") and not isinstance(value, type)) or isinstance(value, float | complex):
+    if (hasattr(value, "__array__") and not isinstance(value, type)) or isinstance(
+        value, float | complex
+    ):
         array = np.asarray(value)
         return array.shape, array.dtype, array.tobytes()
     try:
@@ -80,7 +82,9 @@ def _jaxpr_fingerprint(jaxpr: Jaxpr, consts: list[Any]) -> Hashable:
     return tuple(var.aval for var in inputs), fingerprint(consts), equations, atoms(jaxpr.outvars)
 
 
-def with_constants_as_arguments(closed: ClosedJaxpr, but: Container[int]) -> tuple[ClosedJaxpr, list[Any]]:
+def with_constants_as_arguments(
+    closed: ClosedJaxpr, but: Container[int]
+) -> tuple[ClosedJaxpr, list[Any]]:
     """A jaxpr that takes its constants last, `but` for some, and those constants."""
     hoisted = [i for i in range(len(closed.consts)) if i not in but]
 

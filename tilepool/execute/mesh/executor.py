@@ -83,14 +83,20 @@ class OnMesh:
         if not isinstance(buffer, Padded):
             return self._split(buffer, None).reshape(shape)
         array = self._split(buffer.array, None)
-        return lax.slice_in_dim(array, 0, buffer.shape[buffer.axis], axis=buffer.axis).reshape(shape)
+        return lax.slice_in_dim(array, 0, buffer.shape[buffer.axis], axis=buffer.axis).reshape(
+            shape
+        )
 
     def output(self, buffer: Array | Padded, shape: Shape) -> Array:
         is_ready = not isinstance(buffer, Padded) and buffer.shape == shape
         return buffer if is_ready else self.whole(buffer, shape)  # type: ignore[return-value]
 
     def run(self, one: Pass, reads: Sequence[Read]) -> list[Array | Padded]:
-        padded = {i: r.buffer.axis for i, r in enumerate(reads) if isinstance(r.buffer, Padded) and r.buffer.shape == r.shape}
+        padded = {
+            i: r.buffer.axis
+            for i, r in enumerate(reads)
+            if isinstance(r.buffer, Padded) and r.buffer.shape == r.shape
+        }
         split = Split(one, [read.shape for read in reads], padded, self.devices)
         if split.thin and not self.may_gather:
             raise ThinShard(split.thin)
@@ -115,9 +121,15 @@ class OnMesh:
             axis_names={self.name},
             check_vma=False,
         )
-        shapes = [*(canvas.shape for canvas in one.canvases), *(reads[i].shape for i in one.handed_on)]
+        shapes = [
+            *(canvas.shape for canvas in one.canvases),
+            *(reads[i].shape for i in one.handed_on),
+        ]
         results = zip(jax.jit(mapped)(inputs, constants), written, shapes, strict=True)
-        return [Padded(y, shape, shard.axis) if shard and shape[shard.axis] % self.devices else y for y, shard, shape in results]
+        return [
+            Padded(y, shape, shard.axis) if shard and shape[shard.axis] % self.devices else y
+            for y, shard, shape in results
+        ]
 
     def _manual_spec(self, shard: Shard | None) -> PartitionSpec:
         return PartitionSpec(*[None] * shard.axis, self.name) if shard else PartitionSpec()

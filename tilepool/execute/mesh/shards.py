@@ -55,24 +55,38 @@ class Split:
         local: The pass over the pieces that one device has.
     """
 
-    def __init__(self, one: Pass, shapes: Sequence[Shape], padded: Mapping[int, int], devices: int) -> None:
+    def __init__(
+        self, one: Pass, shapes: Sequence[Shape], padded: Mapping[int, int], devices: int
+    ) -> None:
         self._one, self._devices = one, devices
         self._owners = [self._owners_of(part, shapes) for part in one.parts]
         self.thin: Shard | None = None
         self.reads = [
-            self._shard([part.reads[i] for part in one.parts], shape, lambda axis, i=i: padded.get(i) == axis)  # type: ignore[misc]
+            self._shard(
+                [part.reads[i] for part in one.parts],
+                shape,
+                lambda axis, i=i: padded.get(i) == axis,
+            )  # type: ignore[misc]
             for i, shape in enumerate(shapes)
         ]
         self.writes = [
             None
             if canvas.role is Role.STATISTIC
-            else self._shard([part.writes[i].frame for part in one.parts], canvas.shape, lambda _, c=canvas: c.role is Role.SCRATCH)  # type: ignore[misc]
+            else self._shard(
+                [part.writes[i].frame for part in one.parts],
+                canvas.shape,
+                lambda _, c=canvas: c.role is Role.SCRATCH,
+            )  # type: ignore[misc]
             for i, canvas in enumerate(one.canvases)
         ]
-        self._canvas_shapes = list(map(_shapes_of_pieces, (c.shape for c in one.canvases), self.writes))
+        self._canvas_shapes = list(
+            map(_shapes_of_pieces, (c.shape for c in one.canvases), self.writes)
+        )
         # Sums stay wide until the neighbours' shares are in.
         canvases = [Canvas(shape) for shape in _joined(self._canvas_shapes)]
-        self.local = Pass(list(map(self._local, one.parts, self._owners)), canvases, one.tiles_per_step)
+        self.local = Pass(
+            list(map(self._local, one.parts, self._owners)), canvases, one.tiles_per_step
+        )
 
     def _owners_of(self, part: Part, shapes: Sequence[Shape]) -> np.ndarray:
         if part.evenly_spread:
@@ -80,9 +94,13 @@ class Split:
         span = part.reads[0][0]
         assert span is not None
         starts, stops = _clipped(span, shapes[0])
-        return np.minimum((starts + stops - 1) * self._devices // (2 * shapes[0][span.axis]), self._devices - 1)
+        return np.minimum(
+            (starts + stops - 1) * self._devices // (2 * shapes[0][span.axis]), self._devices - 1
+        )
 
-    def _shard(self, frames: Sequence[Frame], shape: Shape, can_pad: Callable[[int], bool]) -> Shard | None:
+    def _shard(
+        self, frames: Sequence[Frame], shape: Shape, can_pad: Callable[[int], bool]
+    ) -> Shard | None:
         spans = [span for frame in frames if (span := frame[0])]
         if not spans or (shape[spans[0].axis] % self._devices and not can_pad(spans[0].axis)):
             return None
@@ -121,11 +139,19 @@ class Split:
 
     def local_types(self, types: Sequence[ShapedArray]) -> list[ShapedArray]:
         pairs = zip(types, self.reads, strict=True)
-        return [t.update(shape=shape) for t, shard in pairs for shape in _shapes_of_pieces(t.shape, shard)]
+        return [
+            t.update(shape=shape)
+            for t, shard in pairs
+            for shape in _shapes_of_pieces(t.shape, shard)
+        ]
 
-    def run(self, routes: Sequence[Route], bodies: Sequence[Body], inputs: Sequence[Array], name: str) -> list[Array]:
+    def run(
+        self, routes: Sequence[Route], bodies: Sequence[Body], inputs: Sequence[Array], name: str
+    ) -> list[Array]:
         """The steps of the `local` pass, on one device's shards."""
-        bounds = np.array([owners.searchsorted(range(self._devices + 1)) for owners in self._owners])
+        bounds = np.array(
+            [owners.searchsorted(range(self._devices + 1)) for owners in self._owners]
+        )
         rows = lax.dynamic_slice_in_dim(bounds.astype(np.int32), lax.axis_index(name), 2, 1)
         operands = [
             _with_margins(x, s, name) if s else [x] for x, s in zip(inputs, self.reads, strict=True)
@@ -133,7 +159,9 @@ class Split:
         shapes = _joined(self._canvas_shapes)
         handed_on = [sum(map(len, operands[:i])) for i in self._one.handed_on]
         results = sweep(routes, bodies, _joined(operands), shapes, rows=rows, handed_on=handed_on)
-        totals = zip(self._one.canvases, self.writes, _grouped(results, self._canvas_shapes), strict=True)
+        totals = zip(
+            self._one.canvases, self.writes, _grouped(results, self._canvas_shapes), strict=True
+        )
         return [
             canvas.settled(_with_spill(group, shard, name) if shard else _summed(group[0], name))
             for canvas, shard, group in totals
@@ -145,7 +173,9 @@ def _summed(x: Array, name: str) -> Array:
 
 
 def _shapes_of_pieces(shape: Shape, shard: Shard | None) -> list[Shape]:
-    return [resized(shape, [shard.axis], [piece.size]) for piece in shard.pieces] if shard else [shape]
+    return (
+        [resized(shape, [shard.axis], [piece.size]) for piece in shard.pieces] if shard else [shape]
+    )
 
 
 def _clipped(span: Span, shape: Sequence[int]) -> np.ndarray:

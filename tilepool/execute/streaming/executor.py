@@ -34,10 +34,14 @@ class BetweenStores:
         self._needs_every_tile = needs_every_tile
 
     def run(self, one: Pass, reads: Sequence[Read]) -> list[Stored]:
-        outs = {i: self._outs[c.number] for i, c in enumerate(one.canvases) if c.role is Role.OUTPUT}
+        outs = {
+            i: self._outs[c.number] for i, c in enumerate(one.canvases) if c.role is Role.OUTPUT
+        }
         writers = {i: functools.partial(Writer, out) for i, out in outs.items()}
         sources = [self._source(*read) for read in reads]
-        kept = Pipeline(one, sources, writers, self._skip, self._needs_every_tile).run(self._advance)
+        kept = Pipeline(one, sources, writers, self._skip, self._needs_every_tile).run(
+            self._advance
+        )
         return [outs[i] if i in outs else kept[i] for i in range(len(one.canvases))]
 
     def _source(self, buffer: Stored, shape: Shape) -> Source:

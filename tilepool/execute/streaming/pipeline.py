@@ -93,7 +93,9 @@ class Pipeline:
             for i, make in destinations.items()
         }
         self._to_keep = [i for i in range(len(one.canvases)) if i not in destinations]
-        self.kept = {i: np.zeros(c.shape, c.dtype) for i in self._to_keep if (c := one.canvases[i]).dtype}
+        self.kept = {
+            i: np.zeros(c.shape, c.dtype) for i in self._to_keep if (c := one.canvases[i]).dtype
+        }
         self._steps: dict[int, Callable[..., Any]] = {}
         self._stopped = threading.Event()
 

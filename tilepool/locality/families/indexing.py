@@ -61,19 +61,34 @@ def _static_components(node: Node, dims: Sequence[int], sizes: Sequence[int]) ->
     found: dict[int, _Component] = {}
     for number, (source, entry) in enumerate(_sources(indices)):
         dim, length = dims[number], x.shape[dims[number]]
-        if not source.static or not isinstance(length, int) or sizes[dim] >= length or 0 in source.shape:
+        if (
+            not source.static
+            or not isinstance(length, int)
+            or sizes[dim] >= length
+            or 0 in source.shape
+        ):
             continue
-        source, index_dims = _before_broadcasting(source) if entry is None else (source, range(len(source.shape) - 1))
+        source, index_dims = (
+            _before_broadcasting(source)
+            if entry is None
+            else (source, range(len(source.shape) - 1))
+        )
         is_vector = sum(n > 1 for n in source.shape) == 1 and entry is None
         # A tile may round a float differently from the planner, unless it is given the result.
         floats = any(value.inexact for step in ancestors([source]) for value in step.outputs)
         margin, candidates = int(floats and not is_vector), []
-        for index_dim, (least, most) in zip(index_dims, static.evaluate([source], _ranges, entry), strict=True):
+        for index_dim, (least, most) in zip(
+            index_dims, static.evaluate([source], _ranges, entry), strict=True
+        ):
             if len(least) > 1 and index_dim not in found:
                 least, most = least.astype(np.int64), most.astype(np.int64)
-                first, last = (end.clip(0, length - sizes[dim]) for end in (least - margin, most + margin))
+                first, last = (
+                    end.clip(0, length - sizes[dim]) for end in (least - margin, most + margin)
+                )
                 table = Table(first, last + sizes[dim] - 1, _ratio(first, length))
-                candidates.append(_Component(number, dim, int(index_dim), table, least if is_vector else None))
+                candidates.append(
+                    _Component(number, dim, int(index_dim), table, least if is_vector else None)
+                )
         best = min(candidates, key=lambda component: component.table.width, default=None)
         if best and best.table.width <= length / 2:
             found[best.index_dim] = best
@@ -94,7 +109,9 @@ def _components(node: Node) -> list[_Component]:
             found = _static_components(node, numbers.start_index_map, node.params["slice_sizes"])
         else:
             found = _static_components(node, numbers.scatter_dims_to_operand_dims, [1] * rank)
-            found = [component for component in found if component.dim in numbers.inserted_window_dims]
+            found = [
+                component for component in found if component.dim in numbers.inserted_window_dims
+            ]
         batch = numbers[-1]  # The batching dims of the indices.
         node.memo["components"] = [c for c in found if c.index_dim not in batch]
     return node.memo["components"]
@@ -150,18 +167,32 @@ def _gather_from_a_window(site: Site) -> Sequence[Array]:
 def _scatter(node: Node) -> Iterable[Path]:
     numbers, (target, _, updates) = node.params["dimension_numbers"], node.inputs[:3]
     dropped = [*numbers.inserted_window_dims, *numbers.operand_batching_dims]
-    for dim, update_dim in zip(others(len(target.shape), dropped), numbers.update_window_dims, strict=True):
+    for dim, update_dim in zip(
+        others(len(target.shape), dropped), numbers.update_window_dims, strict=True
+    ):
         whole = target.shape[dim] == updates.shape[update_dim]
         if whole and dim not in numbers.scatter_dims_to_operand_dims:
             yield from (Path(0, dim, dim), Path(2, int(update_dim), dim))
     update_dims = dict(enumerate(others(len(updates.shape), numbers.update_window_dims)))
-    for dim, index_dim in zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True):
-        yield from (Path(0, dim, dim), Path(1, index_dim, dim), Path(2, update_dims.pop(index_dim), dim))
+    for dim, index_dim in zip(
+        numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True
+    ):
+        yield from (
+            Path(0, dim, dim),
+            Path(1, index_dim, dim),
+            Path(2, update_dims.pop(index_dim), dim),
+        )
     for _, dim, index_dim, table, _ in _components(node):
         rows = table.inverse(target.shape[dim])
-        yield from (Path(0, dim, dim), Path(1, index_dim, dim, rows), Path(2, update_dims.pop(index_dim), dim, rows))
+        yield from (
+            Path(0, dim, dim),
+            Path(1, index_dim, dim, rows),
+            Path(2, update_dims.pop(index_dim), dim, rows),
+        )
     is_small = target.size <= max(_LARGEST_SMALL_TABLE, updates.size // 4)
-    for index_dim, update_dim in update_dims.items() if node.name in REDUCING_SCATTERS and is_small else ():
+    for index_dim, update_dim in (
+        update_dims.items() if node.name in REDUCING_SCATTERS and is_small else ()
+    ):
         yield from (Path(1, index_dim, reduced(index_dim)), Path(2, update_dim, reduced(index_dim)))
 
 
@@ -181,4 +212,6 @@ def scatter_into_a_window(site: Site, target: Array | None = None) -> Sequence[A
             entries[component.number] -= place.start(a)
     indices = site.operands[1].masked(jnp.stack(entries, -1), -1)
     options = {"mode": lax.GatherScatterMode.FILL_OR_DROP, "indices_are_sorted": False}
-    return node.run(own if target is None else target, indices, updates, *site.arrays[3:], **options)
+    return node.run(
+        own if target is None else target, indices, updates, *site.arrays[3:], **options
+    )

@@ -115,7 +115,10 @@ def _concatenate(node: Node) -> Iterable[Path]:
 @emitter("concatenate")
 def _joined_windows(site: Site) -> Sequence[Array]:
     """A tile that needs two operands has the end of one and the start of the next, so they fit."""
-    dim, present = site.node.params["dimension"], [i for i, x in enumerate(site.arrays) if x is not None]
+    dim, present = (
+        site.node.params["dimension"],
+        [i for i, x in enumerate(site.arrays) if x is not None],
+    )
     joined = lax.concatenate([site.arrays[i] for i in present], dim)
     a, held = site.result.axis_on(dim), windows_of(site.result.needs)
     if a is None:
@@ -124,7 +127,9 @@ def _joined_windows(site: Site) -> Sequence[Array]:
     for i in present:
         need = site.operands[i].needs[a]
         assert need is not None
-        starts = np.where(need.idle[0], starts, _offsets(site.node)[i] + need.window.starts - before)
+        starts = np.where(
+            need.idle[0], starts, _offsets(site.node)[i] + need.window.starts - before
+        )
         before += need.window.size
     held[a] = Window(held[a].track, before, starts)  # type: ignore[union-attr]
     return [cropped(joined, held, site.result)]

@@ -50,7 +50,9 @@ _SIMPLE: dict[str, tuple[Callable[..., Array], Callable[[np.dtype], Any]]] = {
 def _axes_removed(node: Node) -> Iterable[Path]:
     removed = _reduced_dims(node)
     for i, value in enumerate(node.inputs):
-        yield from (Path(i, dim, out_dim) for out_dim, dim in enumerate(others(len(value.shape), removed)))
+        yield from (
+            Path(i, dim, out_dim) for out_dim, dim in enumerate(others(len(value.shape), removed))
+        )
     if node.name in REDUCERS:
         yield from (Path(0, dim, reduced(number)) for number, dim in enumerate(removed))
 
@@ -113,7 +115,9 @@ def _shared_among_ties(reduce: Callable[[Array], Array], parts: Array, ties: Arr
 
 
 @_shared_among_ties.defjvp
-def _tangent_of_ties(reduce: Callable[[Array], Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _tangent_of_ties(
+    reduce: Callable[[Array], Array], primals: Any, tangents: Any
+) -> tuple[Array, Array]:
     parts, ties = primals
     result = _shared_among_ties(reduce, parts, ties)
     ties = jnp.where(parts == result[None], ties, 0)
@@ -138,7 +142,11 @@ def _moments_whole(node: Node, counts: Array, means: Array, squares: Array) -> l
 
 
 def _monoid(node: Node) -> Any:
-    return node.params["call"].monoid if "call" in node.params else {"argmax": MAX, "argmin": MIN}[node.name]
+    return (
+        node.params["call"].monoid
+        if "call" in node.params
+        else {"argmax": MAX, "argmin": MIN}[node.name]
+    )
 
 
 def _labels(site: Site, dim: int) -> Array:
@@ -147,12 +155,16 @@ def _labels(site: Site, dim: int) -> Array:
 
 def _winner_part(site: Site) -> list[Array]:
     node, x, present = site.node, site.arrays[0], _owned(site)
-    x = x.astype(np.uint8) if x.dtype == bool else x
     if node.name == "winner":
         dim = _axis_of(node)
-        return list(first_extreme(_monoid(node), x, _labels(site, dim), present & site.arrays[1], dim))
+        return list(
+            first_extreme(_monoid(node), x, _labels(site, dim), present & site.arrays[1], dim)
+        )
     (dim,) = _reduced_dims(node)
-    return [part.squeeze(dim) for part in first_extreme(_monoid(node), x, _labels(site, dim), present, dim)]
+    return [
+        part.squeeze(dim)
+        for part in first_extreme(_monoid(node), x, _labels(site, dim), present, dim)
+    ]
 
 
 def _winner_whole(node: Node, values: Array, labels: Array) -> list[Array]:
@@ -163,7 +175,10 @@ def _winner_whole(node: Node, values: Array, labels: Array) -> list[Array]:
 def _best(values: Array, labels: Array, k: int, dim: int) -> list[Array]:
     """The `k` largest values, the least label first among equals. A negative label is absent."""
     ends = [(0, max(0, k - n) if i == dim else 0, 0) for i, n in enumerate(values.shape)]
-    values, labels = lax.pad(values, np.zeros((), values.dtype), ends), lax.pad(labels, np.int32(-1), ends)
+    values, labels = (
+        lax.pad(values, np.zeros((), values.dtype), ends),
+        lax.pad(labels, np.int32(-1), ends),
+    )
     _, values, negated = lax.sort((labels >= 0, values, -labels), dim, num_keys=3)
     return [lax.slice_in_dim(jnp.flip(array, dim), 0, k, axis=dim) for array in (values, -negated)]
 
@@ -197,7 +212,9 @@ def _sum_whole(node: Node, parts: Array) -> list[Array]:
 
 def _added_part(site: Site) -> Sequence[Array]:
     """Only the first tile starts from the table that was given."""
-    is_first = functools.reduce(jnp.logical_and, [site.result.index[a] == 0 for a in site.reduced_axes])
+    is_first = functools.reduce(
+        jnp.logical_and, [site.result.index[a] == 0 for a in site.reduced_axes]
+    )
     table = site.arrays[0]
     return scatter_into_a_window(site, jnp.where(is_first, table, np.zeros((), table.dtype)))
 
@@ -207,7 +224,9 @@ REDUCERS: dict[str, Reducer] = {
     "reduce_sum": Reducer(_simple_part, _simple_whole, additive=True),
     **dict.fromkeys(["reduce_max", "reduce_min"], Reducer(_extreme_part, _extreme_whole, 2)),
     **dict.fromkeys(["argmax", "argmin", "winner"], Reducer(_winner_part, _winner_whole, 2)),
-    **dict.fromkeys(["scatter-add", "scatter-sub"], Reducer(_added_part, _sum_whole, additive=True)),
+    **dict.fromkeys(
+        ["scatter-add", "scatter-sub"], Reducer(_added_part, _sum_whole, additive=True)
+    ),
     "scatter-max": Reducer(scatter_into_a_window, lambda node, parts: [parts.max(0)]),
     "scatter-min": Reducer(scatter_into_a_window, lambda node, parts: [parts.min(0)]),
     "dot_general": Reducer(_dot_part, _sum_whole, additive=True),

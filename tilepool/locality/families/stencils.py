@@ -7,6 +7,7 @@ from fractions import Fraction
 from jax import Array
 
 from tilepool.geometry.link import Link, Table
+from tilepool.geometry.windows import Windows
 from tilepool.graph.nodes import Node
 from tilepool.locality.rules import Path, Site, emitter, kept, rule
 
@@ -37,20 +38,35 @@ def _windows(node: Node) -> Iterable[Path]:
 @rule("select_and_scatter_add")
 def _unpooled_axes(node: Node) -> Iterable[Path]:
     params = node.params
-    axes = zip(params["window_dimensions"], params["window_strides"], params["padding"], strict=True)
+    axes = zip(
+        params["window_dimensions"], params["window_strides"], params["padding"], strict=True
+    )
     return kept(node, but=[dim for dim, axis in enumerate(axes) if axis != (1, 1, (0, 0))])
 
 
 @rule("pooling")
 def _pooling(node: Node) -> Iterable[Path]:
     call, rank = node.params["call"], len(node.outputs[0].shape)
-    links = {w.axis + rank: w.link for w in call.windows}
-    for dim, before in zip(links, call.mirrored or (), strict=False):
-        links[dim] = dataclasses.replace(links[dim], low=-before)
+    pooled = {w.axis + rank: w for w in call.windows}
+    links = {
+        dim: _link_of(w, call.mirrored) for dim, w in pooled.items() if w.stop - w.start < 2**31
+    }
     per_input = len(node.inputs) - call.per_window
-    yield from kept(node, range(per_input), but=links)
-    yield from kept(node, range(per_input, len(node.inputs)))
+    yield from kept(node, range(per_input), but=pooled)
+    yield from kept(node, range(per_input, len(node.inputs)), but=pooled.keys() - links)
     yield from (Path(i, dim, dim, link) for i in range(per_input) for dim, link in links.items())
+
+
+def _link_of(w: Windows, mirrored: bool) -> Link:
+    link = w.link
+    if (
+        mirrored
+    ):  # At the far end, an even filter's reflection reaches one further back than it does.
+        return dataclasses.replace(link, low=-(w.size // 2))
+    if w.dilation > 1 and max(-w.start, w.stop - w.length) >= w.extent - w.dilation:
+        # On an input shorter than the dilation, some windows would hold no element.
+        return dataclasses.replace(link, low=link.low - w.dilation, high=link.high + w.dilation)
+    return link
 
 
 @rule("unpooling")

@@ -10,9 +10,9 @@ from tilepool.geometry.link import ceil_div
 from tilepool.graph.nodes import Node, Value
 from tilepool.locality.families.reductions import REDUCERS
 from tilepool.locality.needs import AxisNeeds, Source
-from tilepool.tiling.footprint import Footprint, bytes_in_use, primal_leaves
-from tilepool.tiling.limits import Limits
 from tilepool.tiling.exact.stage import Division, Stage
+from tilepool.tiling.footprint import Footprint, primal_leaves
+from tilepool.tiling.limits import Limits
 
 _GROWTH = 1.12  # From one count of tiles to the next that is tried.
 # In arithmetic operations: what a turn of the loop costs, and in positions: what a row costs.
@@ -43,7 +43,9 @@ class _AxisShares(NamedTuple):
 class Grids:
     def __init__(self, stage: Stage, limits: Limits) -> None:
         self.stage, self.limits = stage, limits
-        self._footprint = Footprint(list(primal_leaves(stage.nodes)), stage.targets, limits.gradient)
+        self._footprint = Footprint(
+            list(primal_leaves(stage.nodes)), stage.targets, limits.gradient
+        )
         self.images = [value for value in stage.reads if value.from_image and not value.producer]
         self._tried = [self._probed(a) for a in range(len(stage.placements))]
         self._found: list[Estimate] = []
@@ -61,7 +63,9 @@ class Grids:
         for a, division in enumerate(divisions):
             layout = self.stage.lay_all(a, division)
             tiles = np.arange(division.count)[None]
-            shares.append(self._shares(a, np.array([division.count]), tiles, layout and layout.needs))
+            shares.append(
+                self._shares(a, np.array([division.count]), tiles, layout and layout.needs)
+            )
         return self._estimate(shares, [0] * len(shares))
 
     def fewest(self, a: int) -> int:
@@ -79,13 +83,17 @@ class Grids:
         counts = np.unique([*ladder.round().astype(int), ceil_div(most, devices)])
         counts = counts * devices if most > 1 else counts
         tiles = np.stack([0 * counts, np.minimum(1, counts - 1), counts // 2, counts - 1], 1)
-        shares = self._shares(a, counts, tiles, self.stage.lay(a, counts, tiles).needs if most > 1 else None)
+        shares = self._shares(
+            a, counts, tiles, self.stage.lay(a, counts, tiles).needs if most > 1 else None
+        )
         if not self.limits.tile_shape or most == 1:
             return shares
         allowed = shares.longest_read <= self.limits.tile_shape[a]
         return _AxisShares(*(column[allowed] for column in shares))
 
-    def _shares(self, a: int, counts: np.ndarray, tiles: np.ndarray, needs: AxisNeeds | None) -> _AxisShares:
+    def _shares(
+        self, a: int, counts: np.ndarray, tiles: np.ndarray, needs: AxisNeeds | None
+    ) -> _AxisShares:
         sources, uncut = self._footprint.sources, counts == 1
         held, computed, whole = np.ones((3, len(sources), len(counts)))
         longest, exchanged = np.zeros((2, len(counts)))
@@ -97,7 +105,9 @@ class Grids:
             longest[uncut & (longest > 0)] = self.stage.outline.axes[a].length
         if a == 0 and self.limits.devices > 1:
             exchanged += self._exchanged(needs, tiles * self.limits.devices // counts[:, None])
-        return _AxisShares(counts, held.T.copy(), computed.T.copy(), whole.T.copy(), longest, exchanged)
+        return _AxisShares(
+            counts, held.T.copy(), computed.T.copy(), whole.T.copy(), longest, exchanged
+        )
 
     def _exchanged(self, needs: AxisNeeds | None, owners: np.ndarray) -> np.ndarray | float:
         """A device gets margins from its neighbours, or else the whole of a sharded value."""
@@ -109,27 +119,43 @@ class Grids:
                 share: np.ndarray | float = 1.0
                 if need:
                     shard = ceil_div(need.track.length, self.limits.devices)
-                    beyond = np.maximum(owners * shard - need.first, need.stop - (owners + 1) * shard).max(1, initial=0)
+                    beyond = np.maximum(
+                        owners * shard - need.first, need.stop - (owners + 1) * shard
+                    ).max(1, initial=0)
                     share = np.where(beyond > shard, 1, 4 * beyond / need.track.length)
                 total += share * value.nbytes * (1 + self.limits.gradient)
         return total
 
     def _estimate(self, shares: Sequence[_AxisShares], rows: Sequence[int]) -> Estimate:
-        chosen = [_AxisShares(*(column[row] for column in axis)) for axis, row in zip(shares, rows, strict=True)]
+        chosen = [
+            _AxisShares(*(column[row] for column in axis))
+            for axis, row in zip(shares, rows, strict=True)
+        ]
         counts = tuple(int(axis.counts) for axis in chosen)
         tiles = math.prod(counts)
-        held, computed, whole = (math.prod(getattr(axis, name) for axis in chosen) for name in ("held", "computed", "whole"))
+        held, computed, whole = (
+            math.prod(getattr(axis, name) for axis in chosen)
+            for name in ("held", "computed", "whole")
+        )
         work = tiles * float(self._footprint.work @ computed)
         # Short rows make kernels slow, so of two equal grids the one that cuts the front wins.
         rows_cost = _POSITIONS_PER_ROW * (counts[-1] - 1) / self.stage.outline.axes[-1].length
         memory = self._footprint.peak(held, whole * (not self.limits.streamed))
         other = sum(float(axis.exchanged) for axis in chosen) + self._partial_bytes(counts)
-        return Estimate(counts, work, work * (1 + rows_cost) + tiles * _WORK_PER_TILE, memory, other)
+        return Estimate(
+            counts, work, work * (1 + rows_cost) + tiles * _WORK_PER_TILE, memory, other
+        )
 
     def _partial_bytes(self, counts: Sequence[int]) -> float:
-        statistics = {v.producer for v in self.stage.targets if v.producer in self.stage.outline.statistics}
+        statistics = {
+            v.producer for v in self.stage.targets if v.producer in self.stage.outline.statistics
+        }
         return sum(
-            2 * math.prod(slots(self.stage, node, counts).values()) * REDUCERS[node.name].parts * 4 * node.outputs[0].size
+            2
+            * math.prod(slots(self.stage, node, counts).values())
+            * REDUCERS[node.name].parts
+            * 4
+            * node.outputs[0].size
             for node in statistics
             if node
         )
@@ -180,7 +206,9 @@ def slots(stage: Stage, node: Node, counts: Sequence[int]) -> dict[int, int]:
     """
     value = next(value for value in node.outputs if value in stage.targets)
     placed = ((a, placements.get(value)) for a, placements in enumerate(stage.placements))
-    reduced = [a for a, placement in placed if counts[a] > 1 and placement and placement.track.dim < 0]
+    reduced = [
+        a for a, placement in placed if counts[a] > 1 and placement and placement.track.dim < 0
+    ]
     if not (reduced and REDUCERS[node.name].additive):
         return {a: counts[a] for a in reduced}
     most = max(1, int((_ELEMENTS_OF_PARTIAL_SUMS / max(1, value.size)) ** (1 / len(reduced))))

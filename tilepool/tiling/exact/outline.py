@@ -33,14 +33,22 @@ class Outline:
 
     def __init__(self, graph: Graph, axes: Sequence[TiledAxis]) -> None:
         self.graph, self.axes = graph, axes
-        self.obstacles = {n for n in graph.nodes if n.effectful or any(n in a.obstacles for a in axes)}
+        self.obstacles = {
+            n for n in graph.nodes if n.effectful or any(n in a.obstacles for a in axes)
+        }
         self.statistics = {node for axis in axes for node in axis.reductions}
         self._numbers = {node: number for number, node in enumerate(graph.nodes)}
-        tiled = {node for node in graph.nodes if self.is_final(node) or any(map(self.is_placed, node.outputs))}
+        tiled = {
+            node
+            for node in graph.nodes
+            if self.is_final(node) or any(map(self.is_placed, node.outputs))
+        }
         levels = self._ordered_levels(tiled)
         self.order = [node for level in levels for node in level]
         self.position = {node: position for position, node in enumerate(self.order)}
-        self.last_use = {value: position for position, node in enumerate(self.order) for value in node.reads}
+        self.last_use = {
+            value: position for position, node in enumerate(self.order) for value in node.reads
+        }
         self.pinned = self._pinned()
         self.images = {value for value in graph.inputs if value.from_image}
         for node in self.order:
@@ -126,7 +134,9 @@ class Outline:
             cuts.append(Cut(end, True))
         return cuts
 
-    def makers(self, values: Iterable[Value], known: Collection[Value], start: int) -> list[Node] | None:
+    def makers(
+        self, values: Iterable[Value], known: Collection[Value], start: int
+    ) -> list[Node] | None:
         """The nodes that make `values` from the `known` ones, in a stage that begins at `start`.
 
         None if that would repeat a statistic or an obstacle.

@@ -16,7 +16,15 @@ from tilepool.graph.nodes import Node, Value, ancestors
 from tilepool.locality.families.reductions import REDUCERS
 from tilepool.locality.patches import Place
 from tilepool.locality.tiles import INDEX, Partial, Patch, TileProgram
-from tilepool.locality.windows import Need, Needs, Window, view_of, whole_window, window_shape, windows_of
+from tilepool.locality.windows import (
+    Need,
+    Needs,
+    Window,
+    view_of,
+    whole_window,
+    window_shape,
+    windows_of,
+)
 from tilepool.loop.frames import Frame, Span, is_shared, tile_shape
 from tilepool.loop.passes import Canvas, Part, Pass, Role, Write, in_even_steps, tiles_to_keep_busy
 from tilepool.tiling.exact.grids import slots
@@ -30,7 +38,9 @@ def run_plan(plan: Plan, executor: Executor, inputs: Sequence[Buffer]) -> list[B
         if planned.direct:
             values.run_whole(planned.stage.nodes, planned.stage.targets)
         else:
-            read_later = {value for later in plan.stages[number + 1 :] for value in later.stage.reads}
+            read_later = {
+                value for later in plan.stages[number + 1 :] for value in later.stage.reads
+            }
             _TiledStage(plan, planned).run(values, read_later if plan.limits.gradient else set())
         values.free(before - planned.stored)
         before = planned.stored
@@ -98,7 +108,9 @@ def _framed(shape: Shape, needs: Needs) -> _Framed:
             windows[a] = window.refined(1)
     view = view_of(shape, [w and whole_window(w.track, 1) for w in windows])
     spans = zip(windows, view.dims, strict=True)
-    return _Framed(view.shape, tuple(w and Span(dim, w.size, tuple(w.starts.tolist())) for w, dim in spans))  # type: ignore[arg-type]
+    return _Framed(
+        view.shape, tuple(w and Span(dim, w.size, tuple(w.starts.tolist())) for w, dim in spans)
+    )  # type: ignore[arg-type]
 
 
 def _monotone(need: Need) -> Window:
@@ -138,7 +150,9 @@ class _TiledStage:
         def on_tile(index: Array, *tiles: Array) -> list[Array]:
             given = {INDEX: index, **shared}
             for patch, tile in zip(patches, tiles, strict=True):
-                given[patch.key] = tile.reshape(window_shape(patch.value.shape, windows_of(patch.needs)))
+                given[patch.key] = tile.reshape(
+                    window_shape(patch.value.shape, windows_of(patch.needs))
+                )
             results = self._program.run(given, [writing.item for writing in writings])
             pairs = zip(results, writings, strict=True)
             return [jnp.reshape(y, tile_shape(w.canvas.shape, w.write.frame)) for y, w in pairs]
@@ -146,10 +160,25 @@ class _TiledStage:
         writes = [writing.write for writing in writings]
         frames = [*(own.frame for own in framed), *(write.frame for write in writes)]
         batchable = not any(map(is_shared, frames))
-        part = Part(self._counts, [own.frame for own in framed], writes, on_tile, batchable, evenly_spread=True)
-        handed_on = {p.value: i for i, p in enumerate(patches) if p.value in read_later and p.value in values.buffers}
-        one = Pass([part], [w.canvas for w in writings], self._tiles_per_step(), tuple(handed_on.values()))
-        reads = [Read(values.buffer(p.value), own.shape) for p, own in zip(patches, framed, strict=True)]
+        part = Part(
+            self._counts,
+            [own.frame for own in framed],
+            writes,
+            on_tile,
+            batchable,
+            evenly_spread=True,
+        )
+        handed_on = {
+            p.value: i
+            for i, p in enumerate(patches)
+            if p.value in read_later and p.value in values.buffers
+        }
+        one = Pass(
+            [part], [w.canvas for w in writings], self._tiles_per_step(), tuple(handed_on.values())
+        )
+        reads = [
+            Read(values.buffer(p.value), own.shape) for p, own in zip(patches, framed, strict=True)
+        ]
         results = values.executor.run(one, reads)
         values.buffers.update(zip(handed_on, results[len(writings) :], strict=True))
         self._collect(values, writings, results)
@@ -165,13 +194,25 @@ class _TiledStage:
 
     def _shown_to_skip(self, windowed: Sequence[Patch]) -> list[Patch]:
         """A stream's `skip` is shown a tile of each image, as the first inputs of a pass."""
-        if not self._plan.limits.skips or not any(v in self._plan.graph.outputs for v in self._stage.targets):
+        if not self._plan.limits.skips or not any(
+            v in self._plan.graph.outputs for v in self._stage.targets
+        ):
             return []
         shown = []
         for image in (value for value in self._plan.graph.inputs if value.from_image):
             read = [patch for patch in windowed if patch.value is image]
-            largest = max(read, key=lambda patch: math.prod(n.window.size for n in patch.needs if n), default=None)
-            shown.append(largest or Patch(image, tuple(self._stage.own_part(a, n, image) for a, n in enumerate(self._counts))))
+            largest = max(
+                read,
+                key=lambda patch: math.prod(n.window.size for n in patch.needs if n),
+                default=None,
+            )
+            shown.append(
+                largest
+                or Patch(
+                    image,
+                    tuple(self._stage.own_part(a, n, image) for a, n in enumerate(self._counts)),
+                )
+            )
         return shown
 
     def _writings(self) -> Iterable[_Writing]:
@@ -199,7 +240,9 @@ class _TiledStage:
         lead = len(kept_apart)
         frame = [span and Span(span.axis + lead, span.size, span.starts) for span in framed.frame]
         for dim, (a, count) in enumerate(kept_apart.items()):
-            frame[a] = Span(dim, 1, tuple(i * count // self._counts[a] for i in range(self._counts[a])))
+            frame[a] = Span(
+                dim, 1, tuple(i * count // self._counts[a] for i in range(self._counts[a]))
+            )
         canvas = Canvas((*kept_apart.values(), *framed.shape), None, Role.STATISTIC)
         write = Write(tuple(frame), functools.partial(self._mask, *framed, patch, lead))
         return (_Writing(Partial(node, i), canvas, write) for i in range(REDUCERS[node.name].parts))
@@ -207,7 +250,9 @@ class _TiledStage:
     def _mask(self, shape: Shape, frame: Frame, patch: Patch, lead: int, index: Array) -> Array:
         """What a tile owns. Along an axis that the value lacks, the first tile owns all."""
         spans = zip(patch.needs, frame, strict=True)
-        needs = tuple(span and need.regrouped_as(span.axis, shape[span.axis]) for need, span in spans)  # type: ignore[union-attr]
+        needs = tuple(
+            span and need.regrouped_as(span.axis, shape[span.axis]) for need, span in spans
+        )  # type: ignore[union-attr]
         mask = Place(shape, needs, index).needed()
         mask = jnp.ones((1,) * len(shape), bool) if mask is None else mask
         for a, (need, count) in enumerate(zip(patch.needs, self._counts, strict=True)):
@@ -215,7 +260,9 @@ class _TiledStage:
                 mask &= index[a] == 0
         return jnp.expand_dims(mask, range(lead))
 
-    def _collect(self, values: _Values, writings: Sequence[_Writing], results: Sequence[Buffer]) -> None:
+    def _collect(
+        self, values: _Values, writings: Sequence[_Writing], results: Sequence[Buffer]
+    ) -> None:
         parts: dict[Node, list[Array]] = {}
         for (item, canvas, _), buffer in zip(writings, results, strict=False):
             if isinstance(item, Patch):
@@ -225,5 +272,7 @@ class _TiledStage:
             stack = values.executor.whole(buffer, (count, *item.node.outputs[0].shape))
             parts.setdefault(item.node, []).append(stack)
         for node, stacks in parts.items():
-            for value, array in zip(node.outputs, REDUCERS[node.name].combine(node, *stacks), strict=True):
+            for value, array in zip(
+                node.outputs, REDUCERS[node.name].combine(node, *stacks), strict=True
+            ):
                 values.keep(value, array)

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tilepool.graph.nodes import Node, Value
-from tilepool.tiling.footprint import Footprint, bytes_in_use, primal_leaves, work_of
 from tilepool.tiling.exact.grids import Estimate, Grids
-from tilepool.tiling.limits import Limits
 from tilepool.tiling.exact.outline import Cut, Outline
 from tilepool.tiling.exact.stage import Stage
 from tilepool.tiling.exact.storing import Choices, Stored
+from tilepool.tiling.footprint import Footprint, bytes_in_use, primal_leaves, work_of
+from tilepool.tiling.limits import Limits
 
 _WAYS_KEPT = 5
 _CHOICES_AT_A_REQUIRED_CUT = 3
@@ -84,13 +84,20 @@ class Planner:
             return Budget(memory, memory, math.inf)
         images = [*(value for value in graph.inputs if value.from_image), *graph.outputs]
         as_floats = 0 if limits.streamed else 4 * sum(value.size for value in images)
-        stored, tile = max(_LEAST_ALLOWANCE, as_floats / limits.devices), self._one_tile_of_everything()
+        stored, tile = (
+            max(_LEAST_ALLOWANCE, as_floats / limits.devices),
+            self._one_tile_of_everything(),
+        )
         return Budget(stored + tile, stored, tile)
 
     def _one_tile_of_everything(self) -> float:
         outline = self.outline
-        footprint = Footprint(list(primal_leaves(outline.order)), outline.graph.outputs, self.limits.gradient)
-        values = [s.outputs[0] if isinstance(s, Node) and s.outputs else s for s in footprint.sources]
+        footprint = Footprint(
+            list(primal_leaves(outline.order)), outline.graph.outputs, self.limits.gradient
+        )
+        values = [
+            s.outputs[0] if isinstance(s, Node) and s.outputs else s for s in footprint.sources
+        ]
         shares = np.ones(len(values))
         for axis, length in zip(outline.axes, self.limits.tile_shape or (), strict=True):
             shares[[value in axis.placements for value in values]] *= min(1, length / axis.length)
@@ -115,7 +122,9 @@ class Planner:
             for start, way in ((start, way) for start in ways for way in ways[start]):
                 least = way.cost + self._work_before[cut.position] - self._work_before[start]
                 if least + self._stage_cost < most:
-                    found += [new for new in self._extended(way, start, cut, budget) if new.cost < most]
+                    found += [
+                        new for new in self._extended(way, start, cut, budget) if new.cost < most
+                    ]
             ways = {**({} if cut.required else ways), cut.position: self._best(found, cut.position)}
         return min(ways[len(self.outline.order)], key=lambda way: way.cost, default=None)
 
@@ -136,7 +145,9 @@ class Planner:
         if not cut.required:
             tried = [] if self.limits.skips else itertools.islice(fitting, 2)
             return [stored for stored in tried if not stored <= way.stored]
-        tried = list(itertools.islice(fitting, 0 if self.limits.skips else _CHOICES_AT_A_REQUIRED_CUT))
+        tried = list(
+            itertools.islice(fitting, 0 if self.limits.skips else _CHOICES_AT_A_REQUIRED_CUT)
+        )
         return dict.fromkeys(s for s in [*tried, choices.nothing_new()] if s is not None)
 
     def _grids_of(self, start: int, end: int, before: Stored, after: Stored) -> Grids | None:
@@ -165,9 +176,13 @@ class Planner:
     def _held(self, way: Way, stored: Stored) -> float:
         """Forwards, what is stored before and after a stage. Backwards, their cotangents too."""
         either = self._bytes(way.stored | stored)
-        return either + way.kept + self._bytes(stored - way.stored) if self.limits.gradient else either
+        return (
+            either + way.kept + self._bytes(stored - way.stored) if self.limits.gradient else either
+        )
 
-    def _step(self, way: Way, start: int, end: int, stored: Stored, grids: Grids, budget: Budget) -> Step | None:
+    def _step(
+        self, way: Way, start: int, end: int, stored: Stored, grids: Grids, budget: Budget
+    ) -> Step | None:
         """The stage on its cheapest grid that fits."""
         if (in_store := self._held(way, stored)) > budget.stored:
             return None
@@ -175,12 +190,19 @@ class Planner:
         fitting = (e for e in grids if self.fits(grids, e, held, budget))
         first = next(fitting, None)
         if first and not self._reads_only_the_image(grids):
-            first = next((e for e in itertools.chain([first], fitting) if e.tile_memory <= budget.tile), first)
-        return first and Step(start, end, stored, grids, first, held, self._is_direct(grids, first, budget))
+            first = next(
+                (e for e in itertools.chain([first], fitting) if e.tile_memory <= budget.tile),
+                first,
+            )
+        return first and Step(
+            start, end, stored, grids, first, held, self._is_direct(grids, first, budget)
+        )
 
     def _reads_only_the_image(self, grids: Grids) -> bool:
         stage, images = grids.stage, self.outline.images
-        is_local = not any(map(self.outline.mixed, stage.nodes)) and self.outline.obstacles.isdisjoint(stage.nodes)
+        is_local = not any(
+            map(self.outline.mixed, stage.nodes)
+        ) and self.outline.obstacles.isdisjoint(stage.nodes)
         reads = [value for value in stage.reads if value in images]
         return is_local and bool(reads) and not any(value.producer for value in reads)
 

@@ -67,7 +67,9 @@ class Decisions(NamedTuple):
 class Problem:
     """A graph to be tiled along some of its `axes`. If `automatic`, the useful ones are picked."""
 
-    def __init__(self, graph: Graph, axes: Sequence[TiledAxis], limits: Limits, automatic: bool) -> None:
+    def __init__(
+        self, graph: Graph, axes: Sequence[TiledAxis], limits: Limits, automatic: bool
+    ) -> None:
         self.graph, self.axes, self.limits, self.automatic = graph, axes, limits, automatic
         self._planners: dict[tuple[int, ...], Planner] = {}
 
@@ -100,18 +102,29 @@ class Problem:
             return
         shares = [self._work_along(axis) for axis in self.axes]
         least = _LEAST_SHARE_OF_AN_AXIS * max(shares) * self.automatic
-        waits = {a: len({*axis.reductions, *axis.mixed}) for a, axis in enumerate(self.axes) if shares[a] >= least}
-        choices = (sorted({*self._must_cut, *(a for a in waits if waits[a] <= most)}) for most in sorted(waits.values()))
+        waits = {
+            a: len({*axis.reductions, *axis.mixed})
+            for a, axis in enumerate(self.axes)
+            if shares[a] >= least
+        }
+        choices = (
+            sorted({*self._must_cut, *(a for a in waits if waits[a] <= most)})
+            for most in sorted(waits.values())
+        )
         yield from dict.fromkeys(map(tuple, choices))
 
     def _work_along(self, axis: TiledAxis) -> float:
         nodes = (node for node in primal_leaves(self.graph.nodes) if node not in axis.obstacles)
-        return sum(work_of(node) for node in nodes if any(v in axis.placements for v in node.outputs))
+        return sum(
+            work_of(node) for node in nodes if any(v in axis.placements for v in node.outputs)
+        )
 
     def solved(self, memory: int | None = None, quickly: bool = False) -> Decisions | None:
         """The best plan within the limits, or another `memory`. If `quickly`, any plan will do."""
         memory = memory or self.limits.memory
-        if not (self._must_cut or self.limits.streamed) and self.untiled_memory <= (memory or math.inf):
+        if not (self._must_cut or self.limits.streamed) and self.untiled_memory <= (
+            memory or math.inf
+        ):
             return Decisions((), None)
         best, least = None, math.inf
         for cut in self.choices_of_axes():
@@ -144,14 +157,24 @@ class Problem:
                 stages.append(PlannedStage(stage, divisions, stored, direct, work, memory))
             start, before = end, stored
         overhead = self.overhead(decisions)
-        return Plan(self.graph, planner.limits, decisions.cut, planner.outline, stages, planner.untiled_work, overhead)
+        return Plan(
+            self.graph,
+            planner.limits,
+            decisions.cut,
+            planner.outline,
+            stages,
+            planner.untiled_work,
+            overhead,
+        )
 
 
 def _settled(planner: Planner, way: Way, budget: Budget) -> tuple[Decision, ...] | None:
     """The stages with grids that fit when every tile is looked at."""
     decisions = []
     for step in way.steps:
-        later = itertools.dropwhile(lambda estimate, step=step: estimate is not step.estimate, step.grids)  # type: ignore[misc]
+        later = itertools.dropwhile(
+            lambda estimate, step=step: estimate is not step.estimate, step.grids
+        )  # type: ignore[misc]
         for estimate in later:
             divisions = _divisions(step, estimate)
             exact = divisions and step.grids.exactly(divisions)
@@ -159,9 +182,22 @@ def _settled(planner: Planner, way: Way, budget: Budget) -> tuple[Decision, ...]
                 break
         else:
             return None
-        places = ((planner.outline.position[v.producer], v.producer.outputs.index(v)) for v in step.stored if v.producer)
+        places = (
+            (planner.outline.position[v.producer], v.producer.outputs.index(v))
+            for v in step.stored
+            if v.producer
+        )
         direct = step.direct and math.prod(exact.counts) == 1
-        decisions.append(Decision(step.end, tuple(places), divisions, direct, exact.work, planner.memory(exact, step.held)))
+        decisions.append(
+            Decision(
+                step.end,
+                tuple(places),
+                divisions,
+                direct,
+                exact.work,
+                planner.memory(exact, step.held),
+            )
+        )
     return tuple(decisions)
 
 
@@ -185,8 +221,13 @@ def _within_the_tile_shape(grids: Grids, a: int, count: int) -> Division | None:
 
     @functools.cache
     def best_with(count: int) -> Division | None:
-        options = {Division(count), Division(count, margins if sum(margins) + count <= stage.extent(a) else (0, 0))}
-        lengths = {d: np.max(grids.longest_read(a, stage.lay_all(a, d).needs)) for d in sorted(options)}  # type: ignore[union-attr]
+        options = {
+            Division(count),
+            Division(count, margins if sum(margins) + count <= stage.extent(a) else (0, 0)),
+        }
+        lengths = {
+            d: np.max(grids.longest_read(a, stage.lay_all(a, d).needs)) for d in sorted(options)
+        }  # type: ignore[union-attr]
         shortest = min(lengths, key=lengths.__getitem__)
         return shortest if lengths[shortest] <= most else None
 
@@ -207,6 +248,8 @@ def _margins(grids: Grids, a: int, count: int) -> tuple[int, int]:
     if not reads or not owned or count < 3:
         return 0, 0
     need, step = max(reads, key=lambda read: read[0].sizes[0] * read[1])
-    halos = (need.stop - need.first)[0] * float(step) - (owned.stop - owned.first)[0] * float(placement.step)
+    halos = (need.stop - need.first)[0] * float(step) - (owned.stop - owned.first)[0] * float(
+        placement.step
+    )
     low, high = (int(np.clip(halos[1] - halos[end], 0, max(0, halos[1]))) for end in (0, 2))
     return low, high

@@ -22,6 +22,7 @@ from tilepool.graph.calls import being_read
 from tilepool.graph.tables import with_constants_hoisted
 from tilepool.locality.tracks import TiledAxis
 from tilepool.tiling.exact import refusals
+from tilepool.tiling.exact.joins import with_joins_stored
 from tilepool.tiling.exact.passes import run_plan
 from tilepool.tiling.exact.plans import Decisions, Plan, Problem
 from tilepool.tiling.limits import Limits
@@ -77,7 +78,7 @@ def _answer(question: _Question) -> _Answer:
 
 
 def problem_of(jaxpr: ClosedJaxpr, request: Request) -> Problem:
-    graph = build_graph(jaxpr, request.images, request.limits.gradient)
+    graph = with_joins_stored(build_graph(jaxpr, request.images, request.limits.gradient))
     axes = []
     for _, length, dims in request.axes:
         pairs = zip(graph.inputs, dims, strict=False)
@@ -90,7 +91,9 @@ class Planned(NamedTuple):
     plan: Plan
 
 
-_plans: "weakref.WeakKeyDictionary[ClosedJaxpr, dict[Request, Planned]]" = weakref.WeakKeyDictionary()
+_plans: "weakref.WeakKeyDictionary[ClosedJaxpr, dict[Request, Planned]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def planned(jaxpr: ClosedJaxpr, request: Request) -> Planned:
@@ -98,16 +101,22 @@ def planned(jaxpr: ClosedJaxpr, request: Request) -> Planned:
     if request not in plans:
         problem = problem_of(jaxpr, request)
         # Custom rules are no part of a jaxpr's fingerprint.
-        rules = tuple(fingerprint([n.name for n in node.inner or ()]) for node in problem.graph.nodes)
+        rules = tuple(
+            fingerprint([n.name for n in node.inner or ()]) for node in problem.graph.nodes
+        )
         key = fingerprint(jaxpr), rules, request
-        answer = _answer(_Question(key, weakref.ref(problem), tuple(a.number for a in request.axes)))
+        answer = _answer(
+            _Question(key, weakref.ref(problem), tuple(a.number for a in request.axes))
+        )
         if answer.warning:
             refusals.warn(answer.warning)
         plans[request] = Planned(problem, problem.plan(answer.decisions))
     return plans[request]
 
 
-def run(jaxpr: ClosedJaxpr, request: Request, executor: Executor, inputs: Sequence[Buffer]) -> list[Buffer]:
+def run(
+    jaxpr: ClosedJaxpr, request: Request, executor: Executor, inputs: Sequence[Buffer]
+) -> list[Buffer]:
     plan = planned(jaxpr, request).plan
     return run_plan(plan, executor, inputs) if plan.outline else evaluate(jaxpr, *inputs)
 
@@ -152,26 +161,49 @@ def _for_derivatives(jaxpr: ClosedJaxpr, request: Request) -> Callable[..., list
     return functools.partial(_expanded, jaxpr=jaxpr, request=_for_a_gradient(request))
 
 
-def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[int | None], jaxpr: ClosedJaxpr, request: Request) -> Any:
+def _batch(
+    axis: Any,
+    operands: Sequence[Array],
+    dims: Sequence[int | None],
+    jaxpr: ClosedJaxpr,
+    request: Request,
+) -> Any:
     if all(dim is None for dim in dims) and not jaxpr.effects:
         return exact_p.bind(*operands, jaxpr=jaxpr, request=request), [None] * len(jaxpr.out_avals)
-    operands = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims, strict=True)]
+    operands = [
+        x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims, strict=True)
+    ]
     in_axes = tuple(None if dim is None else 0 for dim in dims)
     types = [jax.typeof(x) for x in operands]
-    types[: request.images] = [without_mesh_axis(t, request.mesh_axis) for t in types[: request.images]]
+    types[: request.images] = [
+        without_mesh_axis(t, request.mesh_axis) for t in types[: request.images]
+    ]
     with being_read(True):
         mapped = jax.vmap(functools.partial(evaluate, jaxpr), in_axes, 0, axis.name, axis.size)
         jaxpr = jax.make_jaxpr(mapped)(*types)
-    batched = _behind_a_batch(request, in_axes[: request.images], axis.size, any(t.sharding.spec[:1] != (None,) and any(t.sharding.spec) for t in types))
+    batched = _behind_a_batch(
+        request,
+        in_axes[: request.images],
+        axis.size,
+        any(t.sharding.spec[:1] != (None,) and any(t.sharding.spec) for t in types),
+    )
     return tile_exactly(jaxpr, batched, operands), [0] * len(jaxpr.out_avals)
 
 
-def _behind_a_batch(request: Request, batch_dims: Sequence[int | None], size: int, sharded: bool) -> Request:
+def _behind_a_batch(
+    request: Request, batch_dims: Sequence[int | None], size: int, sharded: bool
+) -> Request:
     def moved(dim: int | None, batch_dim: int | None) -> int | None:
         return dim if dim is None or batch_dim is None else dim + 1
 
     axes = [axis._replace(dims=tuple(map(moved, axis.dims, batch_dims))) for axis in request.axes]
-    if request.automatic and request.mesh_axis is None and not sharded and isinstance(size, int) and 0 in batch_dims:
+    if (
+        request.automatic
+        and request.mesh_axis is None
+        and not sharded
+        and isinstance(size, int)
+        and 0 in batch_dims
+    ):
         axes.insert(0, ImageAxis(0, size, tuple(batch_dims)))
     return dataclasses.replace(request, axes=tuple(axes))
 
@@ -182,7 +214,11 @@ exact_p.is_high = lambda *types, **params: False  # type: ignore[method-assign] 
 lower_as(exact_p, _expanded)
 teach_transforms(
     exact_p,
-    jvp=lambda primals, tangents, **params: jvp_through(_for_derivatives(**params), primals, tangents),
-    transpose=lambda cotangents, *xs, **params: transpose_through(_for_derivatives(**params), cotangents, xs),
+    jvp=lambda primals, tangents, **params: jvp_through(
+        _for_derivatives(**params), primals, tangents
+    ),
+    transpose=lambda cotangents, *xs, **params: transpose_through(
+        _for_derivatives(**params), cotangents, xs
+    ),
     batch=_batch,
 )

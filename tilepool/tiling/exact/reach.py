@@ -33,7 +33,9 @@ class Reach(NamedTuple):
 
 
 def alignment(axis: TiledAxis) -> int:
-    return math.lcm(*{step.numerator for value, (_, step) in axis.placements.items() if value.from_image})
+    return math.lcm(
+        *{step.numerator for value, (_, step) in axis.placements.items() if value.from_image}
+    )
 
 
 def reach(axis: TiledAxis, nodes: Sequence[Node], target: Value, measure: Measure) -> Reach:
@@ -48,12 +50,17 @@ def reach(axis: TiledAxis, nodes: Sequence[Node], target: Value, measure: Measur
     reads = list(_read_pixels(axis, nodes, {target: {placement.track: own}}, measure))
     if not reads:
         return Reach()
-    start, stop = np.min([read.first for read in reads], 0), np.max([read.stop for read in reads], 0)
+    start, stop = (
+        np.min([read.first for read in reads], 0),
+        np.max([read.stop for read in reads], 0),
+    )
     own = _in_pixels(own, step)
     return Reach(*(int(side.max()) for side in (stop - start, own.first - start, stop - own.stop)))
 
 
-def halo(axis: TiledAxis, nodes: Sequence[Node], targets: Sequence[Value], measure: Measure) -> tuple[int, int]:
+def halo(
+    axis: TiledAxis, nodes: Sequence[Node], targets: Sequence[Value], measure: Measure
+) -> tuple[int, int]:
     """The widest of the targets', each counted from the middle of whatever it has shrunk by."""
     low = high = 0
     for target in targets:
@@ -67,7 +74,11 @@ def halo(axis: TiledAxis, nodes: Sequence[Node], targets: Sequence[Value], measu
 
 def plain_placement(axis: TiledAxis, value: Value) -> Placement | None:
     placement = axis.reductions.get(value.producer) or axis.placements.get(value)  # type: ignore[arg-type]
-    if placement is None or placement.track.dim < 0 or placement.track.extent != value.shape[placement.track.dim]:
+    if (
+        placement is None
+        or placement.track.dim < 0
+        or placement.track.extent != value.shape[placement.track.dim]
+    ):
         return placement
     return Placement(placement.track.regrouped(1), placement.step / placement.track.inner)
 
@@ -77,13 +88,20 @@ def _in_pixels(positions: Interval, step: Fraction) -> Interval:
     return Interval(first // step.denominator, ceil_div(stop, step.denominator))
 
 
-def _read_pixels(axis: TiledAxis, nodes: Sequence[Node], asked: dict[Value, dict[Track, Interval]], measure: Measure) -> Iterator[Interval]:
+def _read_pixels(
+    axis: TiledAxis,
+    nodes: Sequence[Node],
+    asked: dict[Value, dict[Track, Interval]],
+    measure: Measure,
+) -> Iterator[Interval]:
     for node in reversed(nodes):
         for output in node.outputs:
             for track, positions in asked.pop(output, {}).items():
                 for value, own, reads in _through(node, track, positions, measure):
                     old = asked.setdefault(value, {}).get(own, reads)
-                    asked[value][own] = Interval(np.minimum(old.first, reads.first), np.maximum(old.stop, reads.stop))
+                    asked[value][own] = Interval(
+                        np.minimum(old.first, reads.first), np.maximum(old.stop, reads.stop)
+                    )
     for value, tracks in asked.items():
         for track, positions in tracks.items():
             placement = axis.placements.get(value)
@@ -91,7 +109,9 @@ def _read_pixels(axis: TiledAxis, nodes: Sequence[Node], asked: dict[Value, dict
                 yield _in_pixels(positions, placement.step * track.inner / placement.track.inner)
 
 
-def _through(node: Node, track: Track, positions: Interval, measure: Measure) -> Iterator[tuple[Value, Track, Interval]]:
+def _through(
+    node: Node, track: Track, positions: Interval, measure: Measure
+) -> Iterator[tuple[Value, Track, Interval]]:
     paths = {path.operand: path for path in paths_of(node).get(track.dim, ())}
     hops = flow.upstream(node, track)
     if node.name == "concatenate" and track.dim == node.params["dimension"] and hops:
@@ -110,7 +130,9 @@ def _through(node: Node, track: Track, positions: Interval, measure: Measure) ->
         yield node.inputs[i], hop.track, reads
 
 
-def _read_by(path: Path, positions: Interval, outputs: int, inputs: int, measure: Measure) -> Interval:
+def _read_by(
+    path: Path, positions: Interval, outputs: int, inputs: int, measure: Measure
+) -> Interval:
     link, reads = path.link, path.link.reads(positions)
     if measure is not Measure.TILE or not isinstance(link, Link | Shift):
         return reads

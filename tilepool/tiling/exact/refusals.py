@@ -52,7 +52,9 @@ def obstructions(problem: Problem, numbers: Sequence[int], cut: Sequence[int]) -
         return sum(value.nbytes for value in set(values))
 
     return [
-        Obstruction(node, numbers[a], nbytes([*axis.mixed[node], *node.outputs * (node in axis.obstacles)]))
+        Obstruction(
+            node, numbers[a], nbytes([*axis.mixed[node], *node.outputs * (node in axis.obstacles)])
+        )
         for node in problem.graph.nodes
         for a in cut
         if node in (axis := problem.axes[a]).mixed
@@ -75,10 +77,13 @@ def refusal(problem: Problem, numbers: Sequence[int]) -> ValueError:
         return NotLocalError(
             f"{prefix}{worst}: its values take {spell_bytes(worst.nbytes)}, and {given} "
             f"{spell_bytes(allowed)} for all that is stored.\nThe least that works is {setting}."
-            + trust * (worst.node.name not in RULES and not worst.node.effectful)
+            + trust
+            * (worst.node.name not in RULES and not worst.node.effectful)
         )
     if limits.tile_shape and (larger := _least_tile_shape(problem, limits.tile_shape)):
-        axis = next(n for n, old, new in zip(numbers, limits.tile_shape, larger, strict=True) if old != new)
+        axis = next(
+            n for n, old, new in zip(numbers, limits.tile_shape, larger, strict=True) if old != new
+        )
         return ValueError(
             f"{prefix}tile_shape={limits.tile_shape} is too small along axis {axis} for what the "
             f"network reads.\nThe smallest that works is tile_shape={larger}; larger tiles waste less."
@@ -108,7 +113,10 @@ def _least_memory(problem: Problem, works: Callable[[int], object]) -> str:
 
 def _least_tile_shape(problem: Problem, tile_shape: tuple[int, ...]) -> tuple[int, ...] | None:
     def at_least(length: int) -> tuple[int, ...]:
-        return tuple(max(own, min(length, axis.length)) for own, axis in zip(tile_shape, problem.axes, strict=True))
+        return tuple(
+            max(own, min(length, axis.length))
+            for own, axis in zip(tile_shape, problem.axes, strict=True)
+        )
 
     def works(length: int) -> bool:
         return bool(problem.under(tile_shape=at_least(length)).solved(quickly=True))

@@ -52,7 +52,11 @@ class Stage:
             blocked = self.runs_once or not axis.obstacles.isdisjoint(nodes)
             found = {v: axis.reductions.get(v.producer) or axis.placements.get(v) for v in targets}  # type: ignore[arg-type]
             self.placements.append(
-                {v: p for v, p in found.items() if p and not blocked and self._is_free(v, p, into_stores)}
+                {
+                    v: p
+                    for v, p in found.items()
+                    if p and not blocked and self._is_free(v, p, into_stores)
+                }
             )
 
     def _is_free(self, value: Value, placement: Placement, into_stores: bool) -> bool:
@@ -60,7 +64,9 @@ class Stage:
         track, is_output = placement.track, value.producer and value.producer.name == "output"
         if into_stores and is_output and track.extent != value.shape[track.dim]:
             return False
-        return not any(track.overlaps(other[value].track) for other in self.placements if value in other)
+        return not any(
+            track.overlaps(other[value].track) for other in self.placements if value in other
+        )
 
     def most_tiles(self, a: int) -> int:
         return max((placement.track.length for placement in self.placements[a].values()), default=1)
@@ -79,7 +85,9 @@ class Stage:
                 align = math.lcm(align, step)
         return align
 
-    def lay(self, a: int, counts: np.ndarray, tiles: np.ndarray, margins: tuple[int, int] = (0, 0)) -> Layout:
+    def lay(
+        self, a: int, counts: np.ndarray, tiles: np.ndarray, margins: tuple[int, int] = (0, 0)
+    ) -> Layout:
         """For grids of `counts` tiles along an axis, the needs of the `tiles` in each one's row."""
         pixels = self._owned_pixels(a, counts, tiles, margins)
         needs = {p: _owned(p, pixels) for p in set(self.placements[a].values())}
@@ -92,22 +100,35 @@ class Stage:
         placement = self.outline.axes[a].placements.get(image)
         if count == 1 or placement is None:
             return None
-        return _owned(placement, self._owned_pixels(a, np.array([count]), np.arange(count)[None], (0, 0)))
+        return _owned(
+            placement, self._owned_pixels(a, np.array([count]), np.arange(count)[None], (0, 0))
+        )
 
-    def _owned_pixels(self, a: int, counts: np.ndarray, tiles: np.ndarray, margins: tuple[int, int]) -> Interval:
+    def _owned_pixels(
+        self, a: int, counts: np.ndarray, tiles: np.ndarray, margins: tuple[int, int]
+    ) -> Interval:
         counts, extent, align = counts[:, None], self.extent(a), self.alignment(a)
         low, inner = margins[0], extent - sum(margins)
         unit = np.where(counts * align <= inner, align, 1)
-        edges = [low // unit * unit + number * ceil_div(inner, unit) // counts * unit for number in (tiles, tiles + 1)]
-        return Interval(np.where(tiles == 0, 0, edges[0]), np.where(tiles == counts - 1, extent, edges[1]))
+        edges = [
+            low // unit * unit + number * ceil_div(inner, unit) // counts * unit
+            for number in (tiles, tiles + 1)
+        ]
+        return Interval(
+            np.where(tiles == 0, 0, edges[0]), np.where(tiles == counts - 1, extent, edges[1])
+        )
 
     def lay_all(self, a: int, division: Division) -> Layout | None:
         """The layout of every tile along an axis, or None if it is not cut."""
         if division.count == 1:
             return None
-        return self.lay(a, np.array([division.count]), np.arange(division.count)[None], division.margins)
+        return self.lay(
+            a, np.array([division.count]), np.arange(division.count)[None], division.margins
+        )
 
-    def windows_read(self, a: int, needs: AxisNeeds, values: Collection[Value]) -> list[tuple[Need, Fraction]]:
+    def windows_read(
+        self, a: int, needs: AxisNeeds, values: Collection[Value]
+    ) -> list[tuple[Need, Fraction]]:
         """The windows in which tiles read `values`, with the input pixels of each position."""
         placements, found = self.outline.axes[a].placements, []
         for value in values:

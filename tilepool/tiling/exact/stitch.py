@@ -61,7 +61,9 @@ class Exact:
     def lay(self, subnet: Subnet, limits: Limits) -> Job:
         if self.trusted:
             halos = arguments.pairs_per_axis("halo", self.halo, len(subnet.axes))
-            return lay_trusted(subnet, limits, halos, arguments.per_axis("align", self.align, len(halos)))
+            return lay_trusted(
+                subnet, limits, halos, arguments.per_axis("align", self.align, len(halos))
+            )
         trace, request = self._read(subnet, limits, None)
         jaxpr, constants = with_constants_hoisted(trace.jaxpr, request.images)
         problem, plan = program.planned(jaxpr, request)
@@ -72,10 +74,14 @@ class Exact:
             results=summary.results_of(problem, plan),
             tiles=sum(math.prod(planned.counts) for planned in plan.stages if not planned.direct),
             stages=functools.partial(summary.stage_plans, problem, plan),
-            run=lambda executor, images: program.run(jaxpr, request, executor, [*images, *constants]),
+            run=lambda executor, images: program.run(
+                jaxpr, request, executor, [*images, *constants]
+            ),
         )
 
-    def run(self, subnet: Subnet, limits: Limits, mesh_axis: str | None, images: Sequence[Array]) -> object:
+    def run(
+        self, subnet: Subnet, limits: Limits, mesh_axis: str | None, images: Sequence[Array]
+    ) -> object:
         """The network's result, unless the halo is trusted. The plan follows JAX's transforms."""
         trace, request = self._read(subnet, limits, mesh_axis)
         return trace.tree.unflatten(program.tile_exactly(trace.jaxpr, request, images))
@@ -128,7 +134,11 @@ def _check_halo(given: Pairs, jaxpr: ClosedJaxpr, request: Request) -> None:
     if request.automatic:  # It is not known which axes were meant, but only some have a halo.
         found = [sides for sides in found if any(sides)]
     halos = arguments.pairs_per_axis("halo", given, len(found))
-    if any(own < true for pair in zip(halos, found, strict=True) for own, true in zip(*pair, strict=True)):
+    if any(
+        own < true
+        for pair in zip(halos, found, strict=True)
+        for own, true in zip(*pair, strict=True)
+    ):
         raise ValueError(
             f"halo={given} is less than the network's, which is {tuple(found)}.\n"
             "Leave it out, or give align too to have it trusted."

@@ -41,7 +41,9 @@ class Choices:
         assert value.producer is not None
         return self._outline.last_use[value], -self._outline.position[value.producer]
 
-    def _cover(self, values: Iterable[Value], kept: Stored, below: float, without: Iterable[Value] = ()) -> Stored | None:
+    def _cover(
+        self, values: Iterable[Value], kept: Stored, below: float, without: Iterable[Value] = ()
+    ) -> Stored | None:
         """`kept`, and what `values` can be made from: earlier stores, or new ones `below` a size."""
         outline, stored = self._outline, set(kept)
         seen, pending, banned = set(kept), list(values), set(without)
@@ -55,7 +57,9 @@ class Choices:
             if outline.is_final(node) and not (is_new or value in self._before):
                 return None
             is_small = is_new and value.nbytes < below and _can_be_stored(value)
-            if value not in banned and (value in self._before or is_small or outline.is_final(node)):
+            if value not in banned and (
+                value in self._before or is_small or outline.is_final(node)
+            ):
                 stored.add(value)
             else:
                 pending += node.inputs

@@ -44,7 +44,9 @@ class _OutputAxis(NamedTuple):
         trimmed, grown = (whole, Fraction()) if whole > 0 else (Fraction(), -whole)
         padded = max(Fraction(), sum(halo) - trimmed)
         before, after = (min(Fraction(side), padded) + grown for side in halo)
-        low, high = (max(0, math.ceil(side / self.step)) for side in (before, after + whole - shrinkage))
+        low, high = (
+            max(0, math.ceil(side / self.step)) for side in (before, after + whole - shrinkage)
+        )
         return self._replace(low=low, high=high)
 
 
@@ -81,7 +83,9 @@ class _Axis(NamedTuple):
 
     def tile_of(self, pixels: int) -> int:
         """The shortest tile that gives so many exact pixels, and can end at the image's edge."""
-        return min(self.length, congruent(pixels + self.overlap + self.align - 1, self.length, self.align))
+        return min(
+            self.length, congruent(pixels + self.overlap + self.align - 1, self.length, self.align)
+        )
 
     def row(self, most: int, resizable: bool) -> _Row:
         """The fewest tiles of at most that length, as short as they can be if `resizable`."""
@@ -98,22 +102,36 @@ class _Axis(NamedTuple):
         n, align = self.length, self.align
         stride = max(align, (size - self.overlap) // align * align)
         before = max((output.low * output.step for output in self.outputs), default=0)
-        firsts = [(shard * n // self.shards - before) // align * align for shard in range(self.shards)]
+        firsts = [
+            (shard * n // self.shards - before) // align * align for shard in range(self.shards)
+        ]
         firsts = [min(max(0, int(first)), n - size) for first in firsts]
         lasts = [*(first - stride for first in firsts[1:]), n - size]
-        runs = ((*range(first, last, stride), max(first, last)) for first, last in zip(firsts, lasts, strict=True))
+        runs = (
+            (*range(first, last, stride), max(first, last))
+            for first, last in zip(firsts, lasts, strict=True)
+        )
         return _Row(n, size, tuple(sorted({start for run in runs for start in run})))
 
 
 def lay_trusted(subnet: Subnet, limits: Limits, halos: Halo, aligns: Sequence[int]) -> Job:
     aligns = [math.lcm(align, subnet.granularity(a)) for a, align in enumerate(aligns)]
     shards = [limits.devices] + [1] * (len(aligns) - 1)
-    cut = [a for a, (n, k) in enumerate(zip(subnet.lengths, subnet.tile_shape, strict=True)) if n > k or shards[a] > 1]
+    cut = [
+        a
+        for a, (n, k) in enumerate(zip(subnet.lengths, subnet.tile_shape, strict=True))
+        if n > k or shards[a] > 1
+    ]
     outputs, resizable = _measured(subnet, cut, halos, aligns)
-    axes = [_Axis(n, aligns[a], shards[a], [own[a] for own in outputs]) for a, n in enumerate(subnet.lengths)]
+    axes = [
+        _Axis(n, aligns[a], shards[a], [own[a] for own in outputs])
+        for a, n in enumerate(subnet.lengths)
+    ]
     _require_room(subnet, {a: axes[a] for a in cut}, halos)
     rows = [
-        axis.row(subnet.tile_shape[a], resizable) if a in cut else _Row(axis.length, axis.length, (0,))
+        axis.row(subnet.tile_shape[a], resizable)
+        if a in cut
+        else _Row(axis.length, axis.length, (0,))
         for a, axis in enumerate(axes)
     ]
     sizes, starts = [row.size for row in rows], tuple(row.starts for row in rows)
@@ -125,11 +143,16 @@ def lay_trusted(subnet: Subnet, limits: Limits, halos: Halo, aligns: Sequence[in
                 raise _unassembled(subnet, name, a, aligns[a], leaf.shape, sizes)
         writes.append(_owned_write(rows, own, leaf.ndim))
         shapes.append(resized(leaf.shape, (o.dim for o in own), (o.length for o in own)))
-    part, out_dims = independent_tiles(subnet, sizes, starts, writes), [tuple(o.dim for o in own) for own in outputs]
+    part, out_dims = (
+        independent_tiles(subnet, sizes, starts, writes),
+        [tuple(o.dim for o in own) for own in outputs],
+    )
     return single_pass(subnet, limits, trace, [part], shapes, out_dims, sizes, starts, halo=halos)
 
 
-def _measured(subnet: Subnet, cut: Iterable[int], halos: Halo, aligns: Sequence[int]) -> tuple[list[list[_OutputAxis]], bool]:
+def _measured(
+    subnet: Subnet, cut: Iterable[int], halos: Halo, aligns: Sequence[int]
+) -> tuple[list[list[_OutputAxis]], bool]:
     """The tiled axes of each output, and whether the network takes more than one size."""
     lengths = subnet.lengths
     # A second size tells scaling from shrinking: the tile's, unless it may be too small to trace.
@@ -139,7 +162,9 @@ def _measured(subnet: Subnet, cut: Iterable[int], halos: Halo, aligns: Sequence[
         other[a] = k if sum(halos[a]) + aligns[a] <= k < lengths[a] else lengths[a] + aligns[a]
     second, image = subnet.trace(other, per_tile=True), attempt(subnet, lengths)
     outputs = []
-    for i, (name, leaf, dims) in enumerate(zip(second.names, second.types, subnet.out_dims(second), strict=False)):
+    for i, (name, leaf, dims) in enumerate(
+        zip(second.names, second.types, subnet.out_dims(second), strict=False)
+    ):
         # A network of one fixed size can only be taken to keep its resolution.
         trimmed = (leaf.shape[dim] + n - k for dim, n, k in zip(dims, lengths, other, strict=True))
         shape = image.types[i].shape if image else resized(leaf.shape, dims, trimmed)
@@ -158,7 +183,9 @@ def _measured(subnet: Subnet, cut: Iterable[int], halos: Halo, aligns: Sequence[
 
 def _require_room(subnet: Subnet, cut: dict[int, _Axis], halos: Halo) -> None:
     given = subnet.tile_shape
-    works = tuple(max(k, cut[a].tile_of(cut[a].align)) if a in cut else k for a, k in enumerate(given))
+    works = tuple(
+        max(k, cut[a].tile_of(cut[a].align)) if a in cut else k for a, k in enumerate(given)
+    )
     for a, axis in cut.items():
         if works[a] > given[a]:
             raise ValueError(
@@ -168,7 +195,9 @@ def _require_room(subnet: Subnet, cut: dict[int, _Axis], halos: Halo) -> None:
             )
 
 
-def _unassembled(subnet: Subnet, name: str, a: int, align: int, shape: Shape, tile: Sequence[int]) -> ValueError:
+def _unassembled(
+    subnet: Subnet, name: str, a: int, align: int, shape: Shape, tile: Sequence[int]
+) -> ValueError:
     return ValueError(
         f"{name} has shape {shape} for a tile of {tuple(tile)}, and cannot be reassembled: along "
         f"axis {subnet.axes[a]} it does not grow by whole pixels when the input grows by "

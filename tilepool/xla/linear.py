@@ -8,8 +8,16 @@ from typing import Any, TypeAlias
 
 import jax
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+
+from tilepool.xla.internals import (
+    ClosedJaxpr,
+    Primitive,
+    Zero,
+    instantiate_zeros,
+    jaxpr_as_fun,
+    lower_as,
+    teach_transforms,
+)
 
 Map: TypeAlias = Callable[..., Array]
 linear_p = Primitive("tilepool_linear")
@@ -40,9 +48,9 @@ def _as_map(jaxpr: ClosedJaxpr) -> Map:
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Array, Any]:
     parts = []
-    if type(tangents[0]) is not ad.Zero:
+    if type(tangents[0]) is not Zero:
         parts.append(linear_p.bind(tangents[0], *primals[1:], **params))
-    if moving := [i for i, t in enumerate(tangents) if i and type(t) is not ad.Zero]:
+    if moving := [i for i, t in enumerate(tangents) if i and type(t) is not Zero]:
 
         def of_constants(values: dict[int, Array]) -> Array:
             return _apply(*(values.get(i, p) for i, p in enumerate(primals)), **params)
@@ -55,7 +63,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
 def _transpose(
     cotangent: Any, x: Any, *constants: Any, jaxpr: ClosedJaxpr, transpose: Map
 ) -> list[Any]:
-    gradient = _bind(transpose, _as_map(jaxpr), ad.instantiate_zeros(cotangent), *constants)
+    gradient = _bind(transpose, _as_map(jaxpr), instantiate_zeros(cotangent), *constants)
     return [gradient] + [None] * len(constants)
 
 
@@ -71,7 +79,5 @@ def _batch(
 
 linear_p.def_impl(_apply)
 linear_p.def_abstract_eval(lambda *operands, jaxpr, transpose: jaxpr.out_avals[0])
-mlir.register_lowering(linear_p, mlir.lower_fun(_apply, multiple_results=False))
-ad.primitive_jvps[linear_p] = _jvp
-ad.primitive_transposes[linear_p] = _transpose
-batching.fancy_primitive_batchers[linear_p] = _batch
+lower_as(linear_p, _apply)
+teach_transforms(linear_p, jvp=_jvp, transpose=_transpose, batch=_batch)
