@@ -1,6 +1,7 @@
 """Values, the nodes that compute them, and walks over both."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -14,7 +15,7 @@ from tilepool.geometry.shapes import Shape
 from tilepool.xla.internals import JaxprEqn, ShapedArray
 
 
-@dataclasses.dataclass(eq=False, slots=True)
+@dataclasses.dataclass(eq=False)
 class Value:
     aval: ShapedArray
     producer: "Node | None" = None
@@ -22,7 +23,7 @@ class Value:
     static: bool = False  # Whether it follows from constants alone, so that a plan can look at it.
     from_image: bool = False
 
-    @property
+    @functools.cached_property
     def shape(self) -> Shape:
         return getattr(self.aval, "shape", ())  # A token has none.
 
@@ -30,11 +31,11 @@ class Value:
     def dtype(self) -> np.dtype:
         return self.aval.dtype
 
-    @property
+    @functools.cached_property
     def inexact(self) -> bool:
         return isinstance(self.aval, ShapedArray) and jnp.issubdtype(self.dtype, jnp.inexact)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """The elements on one device. A symbolic length counts as 1."""
         shape = self.shape
@@ -42,7 +43,7 @@ class Value:
             shape = self.aval.sharding.shard_shape(shape)
         return math.prod(n for n in shape if isinstance(n, int))
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize if self.shape else 0
 

@@ -42,7 +42,10 @@ def _is_plain(track: Track, shape: Shape) -> bool:
 
 
 def _moves(paths: Sequence[Path]) -> bool:
-    return any(path.link is not SAME for path in paths)
+    for path in paths:  # noqa: SIM110  A planner comes here millions of times.
+        if path.link is not SAME:
+            return True
+    return False
 
 
 def downstream(node: Node, operand: int, track: Track) -> Iterator[Hop]:
@@ -100,7 +103,9 @@ def demand(node: Node, need: Need | None) -> Demand:
         return Demand(need, {0: need.on(old)})
     paths = paths_of(node).get(need.track.dim, [])
     if not _moves(paths):
-        asked.update({path.operand: need.on(need.track._replace(dim=path.dim)) for path in paths})
+        for path in paths:
+            same = path.dim == need.track.dim
+            asked[path.operand] = need if same else need.on(need.track._replace(dim=path.dim))
         return Demand(need if paths or makes_windows(node) else None, asked)
     if not _is_plain(need.track, node.outputs[0].shape):
         return Demand(None, asked)

@@ -1,6 +1,6 @@
 """Works backwards along one grid axis: from what tiles own of some values, to all that they need."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from tilepool.graph.nodes import Node, Value
@@ -50,10 +50,10 @@ class AxisNeeds:
             self.held[source] = _merged(needs)
 
 
-def _merged(needs: Iterable[Need | None]) -> dict[Need | None, Need | None]:
+def _merged(needs: Collection[Need | None]) -> dict[Need | None, Need | None]:
     """For each of `needs`, one of a few that cover them all."""
-    held: dict[Need | None, Need | None] = {need: need for need in needs}
-    windowed = [need for need in held if need]
+    held: dict[Need | None, Need | None] = dict(zip(needs, needs, strict=True))
+    windowed = [need for need in held if need] if len(held) > 1 else ()
     if len(windowed) < 2:
         return held
     hulls: list[Need] = []

@@ -22,7 +22,7 @@ from tilepool.loop import frames
 from tilepool.loop.frames import Frame
 from tilepool.xla.convolutions import with_channels_last
 from tilepool.xla.eager import compile_once
-from tilepool.xla.fusion import in_a_branch, row_major
+from tilepool.xla.fusion import in_a_branch, zeros_after
 from tilepool.xla.internals import (
     ClosedJaxpr,
     Primitive,
@@ -136,16 +136,13 @@ def _loop(
     bodies: Sequence[ClosedJaxpr],
     routes: Sequence[Route],
     types: Sequence[ShapedArray],
-    laid_out: Callable[[Array], Array] = lambda x: x,
 ) -> list[Array]:
     def step(body: Any, route: Route, end: Array, carry: Any) -> Any:
         first, canvases = carry
         numbers = jnp.minimum(first + jnp.arange(route.step, dtype=np.int32), end - 1)
         indices = jnp.stack(jnp.unravel_index(numbers, route.grid), 1).astype(np.int32)
         count = jnp.minimum(end - first, route.step)
-        cut = zip(_cut_all(given.operands, route, indices), route.reads, strict=True)
-        pieces = jaxpr_as_fun(body)(indices, count, *(laid_out(x) if any(f) else x for x, f in cut))
-        pieces = [laid_out(y) if any(f) else y for y, f in zip(pieces, route.writes, strict=True)]
+        pieces = jaxpr_as_fun(body)(indices, count, *_cut_all(given.operands, route, indices))
         columns = zip(canvases, pieces, route.writes, strict=True)
         return first + route.step, [frames.add(*column, indices, count) for column in columns]
 
@@ -160,21 +157,19 @@ def _loop(
     return canvases
 
 
-def _run(
-    *flat: Array,
-    on_cpu: bool = False,
-    handed_on: Sequence[int],
-    seeded: Sequence[int],
-    bodies: Sequence[ClosedJaxpr],
-    **params: Any,
-) -> list[Array]:
-    given = _Arguments.of(flat, seeded)
-    loop = functools.partial(
-        _loop, bodies=with_channels_last(bodies) if on_cpu else bodies, **params
-    )
+def _on_cpu(given: _Arguments, bodies: Sequence[ClosedJaxpr], **params: Any) -> list[Array]:
     # Outside a branch, XLA would clear the canvases of all passes before it starts the first.
-    canvases = in_a_branch(loop, given) if on_cpu else loop(given)
-    return [*canvases, *_pick(given.operands, handed_on)]
+    return in_a_branch(functools.partial(_loop, bodies=with_channels_last(bodies), **params), given)
+
+
+def _on_accelerator(given: _Arguments, types: Sequence[ShapedArray], **params: Any) -> list[Array]:
+    zeros, given = zeros_after(types, given)
+    return _loop(given._replace(seeds=dict(enumerate(zeros)) | given.seeds), types=types, **params)
+
+
+def _run(loop: Callable[..., list[Array]], *flat: Array, handed_on: Sequence[int], seeded: Sequence[int], **params: Any) -> list[Array]:
+    given = _Arguments.of(flat, seeded)
+    return [*loop(given, **params), *_pick(given.operands, handed_on)]
 
 
 def _types(*flat: ShapedArray, **params: Any) -> tuple[list[ShapedArray], set[Any]]:
@@ -312,8 +307,6 @@ def _batch(axis: Any, flat: Sequence[Any], flat_dims: Sequence[Any], **params: A
 
 compile_once(sweep_p)
 sweep_p.def_effectful_abstract_eval(_types)
-lower_as(sweep_p, _run)
-lower_as(sweep_p, functools.partial(_run, on_cpu=True), "cpu")
-# Or a convolution's layout would spread to the whole arrays, each at the price of a copy.
-lower_as(sweep_p, functools.partial(_run, laid_out=row_major), "cuda")
+lower_as(sweep_p, functools.partial(_run, _on_accelerator))
+lower_as(sweep_p, functools.partial(_run, _on_cpu), "cpu")
 teach_transforms(sweep_p, jvp=_jvp, transpose=_transpose, batch=_batch)

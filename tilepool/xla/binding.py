@@ -33,7 +33,7 @@ def bind(eqn: JaxprEqn, /, *operands: ArrayLike, **params: Any) -> Sequence[Arra
     if mesh != traced_under:
         if eqn.primitive.name in (_PLACEMENTS + _CASTS if mesh.empty else _PLACEMENTS):
             return list(operands)  # type: ignore[arg-type]
-        if kind_of(eqn) is Kind.CALL:
+        if kind_of(eqn) is Kind.CALL and "transpose" not in params:  # That one must be kept.
             return evaluate(body_of(eqn), *operands)
         if kind_of(eqn) in (Kind.CUSTOM_JVP, Kind.CUSTOM_VJP):
             return _with_its_rule(eqn, operands)

@@ -1,15 +1,15 @@
 """Ways to stop XLA from fusing or reordering, which costs time or memory."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax import Array, lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import ArrayLike
 
-from tilepool.xla.internals import Primitive, Zero, lower_as, teach_transforms, zeros_like_aval
+from tilepool.xla.internals import Primitive, ShapedArray, Zero, lower_as, teach_transforms, zeros_like_aval
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ def stored(x: Array) -> Array:
 
 def _stored_on_cpu(x: Array) -> Array:
     # There barriers are dropped before fusion, but a division is too dear to be repeated.
-    return lax.div(x, lax.optimization_barrier(lax.full_like(x, 1, shape=())))
+    return x / lax.select(x == 0, lax.full_like(x, 2), lax.full_like(x, 1))
 
 
 _stored_p.def_impl(lambda x: x)
@@ -84,6 +84,9 @@ teach_transforms(
 )
 
 
-def row_major(x: Array) -> Array:
-    """`x` in the layout of JAX's own arrays, which XLA might otherwise change."""
-    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+def zeros_after(types: Sequence[ShapedArray], operands: T) -> tuple[list[Array], T]:
+    """Zeros that XLA cannot make before `operands` exist, nor copy from other zeros."""
+    scalars = [np.zeros((), aval.dtype) for aval in types]
+    scalars, operands = _barrier((scalars, operands))
+    pairs = zip(types, scalars, strict=True)
+    return [zeros_like_aval(aval) + scalar for aval, scalar in pairs], operands

@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 import jax
 from jax import Array
 
+from tilepool.xla.binding import evaluate
 from tilepool.xla.internals import (
     ClosedJaxpr,
     Primitive,
     Zero,
     instantiate_zeros,
-    jaxpr_as_fun,
     lower_as,
     teach_transforms,
 )
@@ -39,7 +39,7 @@ def _bind(apply: Map, transpose: Map, *operands: Any) -> Array:
 
 
 def _apply(*operands: Any, jaxpr: ClosedJaxpr, transpose: Any = None) -> Array:
-    return jaxpr_as_fun(jaxpr)(*operands)[0]
+    return evaluate(jaxpr, *operands)[0]
 
 
 def _as_map(jaxpr: ClosedJaxpr) -> Map:

@@ -1,6 +1,5 @@
 """Primitives whose result depends on the position: coordinates and random bits."""
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -52,8 +51,9 @@ def _bits_by_position(site: Site) -> Sequence[Array]:
             high += positions * stride_high + lax.mulhi(positions, stride_low) + carry
     words = jnp.moveaxis(jax.random.key_data(keys), -1, 0)
     words = jnp.expand_dims(words, range(keys.ndim + 1, len(shape) + 1))
-    spread = functools.partial(jnp.broadcast_to, shape=site.result.window_shape)
-    first, second = threefry2x32_p.bind(*map(spread, (words[0], words[1], high, low)))
+    # Under vmap, the primitive needs all of its operands batched if any is.
+    zeros = jnp.broadcast_to(low ^ low, site.result.window_shape)
+    first, second = threefry2x32_p.bind(*(word | zeros for word in (*words, high, low)))
     if dtype.itemsize == 8:
         return [first.astype(dtype) << 32 | second.astype(dtype)]
     return [(first ^ second).astype(dtype)]

@@ -82,9 +82,10 @@ class Grids:
         ladder = _GROWTH ** np.arange(math.ceil(math.log(ceil_div(most, devices), _GROWTH)))
         counts = np.unique([*ladder.round().astype(int), ceil_div(most, devices)])
         counts = counts * devices if most > 1 else counts
-        tiles = np.stack([0 * counts, np.minimum(1, counts - 1), counts // 2, counts - 1], 1)
+        cut = np.maximum(counts, 2)  # One tile needs no layout, and would join both ends of this.
+        tiles = np.stack([0 * cut, 0 * cut + 1, cut // 2, cut - 1], 1)
         shares = self._shares(
-            a, counts, tiles, self.stage.lay(a, counts, tiles).needs if most > 1 else None
+            a, counts, tiles, self.stage.lay(a, cut, tiles).needs if most > 1 else None
         )
         if not self.limits.tile_shape or most == 1:
             return shares

@@ -6,7 +6,7 @@ has stored less may do better later, so cost alone does not decide.
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,10 +21,14 @@ from tilepool.tiling.limits import Limits
 
 _WAYS_KEPT = 5
 _CHOICES_AT_A_REQUIRED_CUT = 3
+_CHOICES_ELSEWHERE = 1
+_PATIENCE = 2
+_TRIFLING_SHARE = 0.001
 # Each stage must be compiled, and so has to save this much to be worth having.
 _SHARE_PER_STAGE = 0.01
 _WORK_PER_STAGE = 2e7
 _WORK_PER_BYTE_STORED = 2
+_INTEREST = 1.5
 _LEAST_ALLOWANCE = 64 * 2**20
 
 
@@ -64,9 +68,11 @@ class Planner:
         self.shared_work = sum(map(work_of, outline.shared()))
         self.untiled_work = max(1.0, sum(map(work_of, outline.graph.nodes)))
         self._stage_cost = max(_WORK_PER_STAGE, _SHARE_PER_STAGE * self.untiled_work)
+        self._trifle = _TRIFLING_SHARE * self.untiled_work
         self._work_before = np.cumsum([0, *outline.work])
         self._always_held = self._bytes_beside_the_stages() * (1 + limits.gradient)
         self._grids: dict[tuple[int, int, Stored, Stored], Grids | None] = {}
+        self._mixed = {value for node in outline.order for value in outline.mixed(node)}
         self._debts: dict[tuple[int, Stored], float] = {}
 
     def _bytes_beside_the_stages(self) -> float:
@@ -116,17 +122,25 @@ class Planner:
     def _through(self, cuts: Sequence[Cut], budget: Budget, ceiling: float) -> Way | None:
         ways: dict[int, list[Way]] = {0: [Way()]}
         for cut in cuts:
-            found: list[Way] = []
             # What is still to come costs at least its own work.
             most = ceiling - (self._work_before[-1] - self._work_before[cut.position])
-            for start, way in ((start, way) for start in ways for way in ways[start]):
-                least = way.cost + self._work_before[cut.position] - self._work_before[start]
-                if least + self._stage_cost < most:
-                    found += [
-                        new for new in self._extended(way, start, cut, budget) if new.cost < most
-                    ]
-            ways = {**({} if cut.required else ways), cut.position: self._best(found, cut.position)}
+            best = self._best(list(self._arrivals(ways, cut, budget, most)), cut.position)
+            ways = {**({} if cut.required else ways), cut.position: best}
         return min(ways[len(self.outline.order)], key=lambda way: way.cost, default=None)
+
+    def _arrivals(self, ways: Mapping[int, Sequence[Way]], cut: Cut, budget: Budget, most: float) -> Iterator[Way]:
+        """Those that cost less than `most`. Ever longer stages are tried until they stop paying."""
+        best, failures = math.inf, 0
+        for start in (start for start in reversed(ways) if ways[start]):
+            least = self._work_before[cut.position] - self._work_before[start] + self._stage_cost
+            hopeful = (way for way in ways[start] if way.cost + least < most)
+            found = [new for way in hopeful for new in self._extended(way, start, cut, budget)]
+            yield from (way for way in found if way.cost < most)
+            outlook = min((self._outlook(way, cut.position) for way in found), default=math.inf)
+            failures = failures + 1 if outlook >= best < math.inf else 0
+            best = min(best, outlook)
+            if failures == _PATIENCE:
+                return
 
     def _extended(self, way: Way, start: int, cut: Cut, budget: Budget) -> Iterator[Way]:
         for stored in self._worth_trying(way, start, cut, budget):
@@ -142,13 +156,21 @@ class Planner:
         choices = Choices(self.outline, start, cut.position, way.stored)
         room = min(budget.stored, 0.95 * (budget.total - self._always_held))
         fitting = (stored for stored in choices if self._held(way, stored) <= room)
+        count = _CHOICES_AT_A_REQUIRED_CUT if cut.required else _CHOICES_ELSEWHERE
+        tried = list(itertools.islice(self._distinct(fitting, cut), 0 if self.limits.skips else count))
         if not cut.required:
-            tried = [] if self.limits.skips else itertools.islice(fitting, 2)
             return [stored for stored in tried if not stored <= way.stored]
-        tried = list(
-            itertools.islice(fitting, 0 if self.limits.skips else _CHOICES_AT_A_REQUIRED_CUT)
-        )
         return dict.fromkeys(s for s in [*tried, choices.nothing_new()] if s is not None)
+
+    def _distinct(self, choices: Iterable[Stored], cut: Cut) -> Iterator[Stored]:
+        """Of choices that leave about the same to be made again, only the one that stores least."""
+        run: list[Stored] = []
+        for stored in choices:
+            if run and self._debt(cut.position, stored) > self._debt(cut.position, run[0]) + self._trifle:
+                yield min(run, key=self._bytes)
+                run = []
+            run.append(stored)
+        yield from [min(run, key=self._bytes)] if run else []
 
     def _grids_of(self, start: int, end: int, before: Stored, after: Stored) -> Grids | None:
         key = start, end, before, after
@@ -226,22 +248,26 @@ class Planner:
 
     def _best(self, ways: Sequence[Way], position: int) -> list[Way]:
         """A few of those that no other beats both in cost and in bytes."""
-
-        def outlook(way: Way) -> float:
-            return way.cost + self._debt(position, way.stored)
-
         front: list[Way] = []
         least = math.inf
-        for way in sorted(ways, key=outlook):
-            if (size := self._bytes(way.stored) + way.kept) < least and outlook(way) < math.inf:
+        for way in sorted(ways, key=lambda way: self._outlook(way, position)):
+            size = self._bytes(way.stored) + way.kept
+            if size < least and self._outlook(way, position) < math.inf:
                 front.append(way)
                 least = size
         picks = np.linspace(0, len(front) - 1, min(len(front), _WAYS_KEPT)).round().astype(int)
         return [front[i] for i in picks]
 
+    def _outlook(self, way: Way, position: int) -> float:
+        return way.cost + self._debt(position, way.stored)
+
     def _debt(self, position: int, stored: Stored) -> float:
-        """The work of making again what waits at a cut."""
+        """What it will cost to make again what waits at a cut, perhaps more than once."""
         if (position, stored) not in self._debts:
             nodes = self.outline.makers(self.outline.waiting(position), stored, position)
-            self._debts[position, stored] = math.inf if nodes is None else sum(map(work_of, nodes))
+            debt = math.inf if nodes is None else _INTEREST * sum(map(work_of, nodes))
+            # Each tile would have to make the whole of an operand that it mixes.
+            if any(value in self._mixed for node in nodes or () for value in node.outputs):
+                debt += self.untiled_work
+            self._debts[position, stored] = debt
         return self._debts[position, stored]

@@ -16,6 +16,9 @@ from tilepool.locality.windows import Need
 from tilepool.tiling.exact.outline import Outline
 
 
+_FINEST_STRIDE = 16  # A resize by a ratio with a larger denominator has no grid worth keeping to.
+
+
 class Division(NamedTuple):
     """An axis in `count` tiles. The first and the last own `margins` more, as they have one halo."""
 
@@ -80,7 +83,7 @@ class Stage:
         """Tiles that start on multiples of this have no part of a coarse position to repeat."""
         placements, align = self.outline.axes[a].placements, 1
         steps = {placements[value].step for value in self.makers if value in placements}
-        for step in sorted(step.numerator for step in steps):
+        for step in sorted(step.numerator for step in steps if step.denominator <= _FINEST_STRIDE):
             if 4 * math.lcm(align, step) <= self.extent(a):
                 align = math.lcm(align, step)
         return align
