@@ -167,7 +167,13 @@ def _on_accelerator(given: _Arguments, types: Sequence[ShapedArray], **params: A
     return _loop(given._replace(seeds=dict(enumerate(zeros)) | given.seeds), types=types, **params)
 
 
-def _run(loop: Callable[..., list[Array]], *flat: Array, handed_on: Sequence[int], seeded: Sequence[int], **params: Any) -> list[Array]:
+def _run(
+    loop: Callable[..., list[Array]],
+    *flat: Array,
+    handed_on: Sequence[int],
+    seeded: Sequence[int],
+    **params: Any,
+) -> list[Array]:
     given = _Arguments.of(flat, seeded)
     return [*loop(given, **params), *_pick(given.operands, handed_on)]
 

@@ -9,7 +9,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from tilepool.xla.internals import Primitive, ShapedArray, Zero, lower_as, teach_transforms, zeros_like_aval
+from tilepool.xla.internals import (
+    Primitive,
+    ShapedArray,
+    Zero,
+    lower_as,
+    teach_transforms,
+    zeros_like_aval,
+)
 
 T = TypeVar("T")
 

@@ -128,7 +128,9 @@ class Planner:
             ways = {**({} if cut.required else ways), cut.position: best}
         return min(ways[len(self.outline.order)], key=lambda way: way.cost, default=None)
 
-    def _arrivals(self, ways: Mapping[int, Sequence[Way]], cut: Cut, budget: Budget, most: float) -> Iterator[Way]:
+    def _arrivals(
+        self, ways: Mapping[int, Sequence[Way]], cut: Cut, budget: Budget, most: float
+    ) -> Iterator[Way]:
         """Those that cost less than `most`. Ever longer stages are tried until they stop paying."""
         best, failures = math.inf, 0
         for start in (start for start in reversed(ways) if ways[start]):
@@ -157,7 +159,9 @@ class Planner:
         room = min(budget.stored, 0.95 * (budget.total - self._always_held))
         fitting = (stored for stored in choices if self._held(way, stored) <= room)
         count = _CHOICES_AT_A_REQUIRED_CUT if cut.required else _CHOICES_ELSEWHERE
-        tried = list(itertools.islice(self._distinct(fitting, cut), 0 if self.limits.skips else count))
+        tried = list(
+            itertools.islice(self._distinct(fitting, cut), 0 if self.limits.skips else count)
+        )
         if not cut.required:
             return [stored for stored in tried if not stored <= way.stored]
         return dict.fromkeys(s for s in [*tried, choices.nothing_new()] if s is not None)
@@ -166,7 +170,11 @@ class Planner:
         """Of choices that leave about the same to be made again, only the one that stores least."""
         run: list[Stored] = []
         for stored in choices:
-            if run and self._debt(cut.position, stored) > self._debt(cut.position, run[0]) + self._trifle:
+            if (
+                run
+                and self._debt(cut.position, stored)
+                > self._debt(cut.position, run[0]) + self._trifle
+            ):
                 yield min(run, key=self._bytes)
                 run = []
             run.append(stored)

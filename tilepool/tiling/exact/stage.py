@@ -15,7 +15,6 @@ from tilepool.locality.tracks import Placement
 from tilepool.locality.windows import Need
 from tilepool.tiling.exact.outline import Outline
 
-
 _FINEST_STRIDE = 16  # A resize by a ratio with a larger denominator has no grid worth keeping to.
 
 
