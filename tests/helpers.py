@@ -69,3 +69,15 @@ def random_variables(module, *args, **kwargs):
         return 1 + values**2 if path[-1].key == "var" else values
 
     return tree.unflatten(draw(seed, *pair) for seed, pair in enumerate(leaves))
+
+
+def assert_same_both_ways(tiled, untiled, *args, tolerance=1e-4):
+    """Values and gradients agree. One program holds both, which halves the time to compile."""
+
+    def both(fn, *args):
+        y, pullback = jax.vjp(fn, *args)
+        return y, pullback(jax.tree.map(lambda v: noise(*v.shape, seed=7, dtype=v.dtype), y))
+
+    actual, expected = jax.jit(lambda *args: (both(tiled, *args), both(untiled, *args)))(*args)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected))
+    assert_close(actual, expected, tolerance)

@@ -18,6 +18,7 @@ from tilepool.graph.resampling import find_band
 from tilepool.xla.internals import zeros_like_aval
 
 _MOST_UNROLLED_TAPS = 64
+_WIDEST_EDGE = 128
 
 
 class Rewrite(NamedTuple):
@@ -28,19 +29,21 @@ class Rewrite(NamedTuple):
 
 
 Rewriter: TypeAlias = Callable[[Node], Rewrite | None]
-REWRITERS: dict[str, Rewriter] = {}
+REWRITERS: dict[str, list[Rewriter]] = {}
 
 
 def rewritten(node: Node) -> Rewrite | None:
     is_empty = node.outputs and all(0 in value.shape for value in node.outputs)
     if is_empty and not node.effectful and any(value.from_image for value in node.inputs):
         return Rewrite(lambda: [zeros_like_aval(value.aval) for value in node.outputs], [])
-    return REWRITERS[node.name](node) if node.name in REWRITERS else None
+    rewrites = (rewriter(node) for rewriter in REWRITERS.get(node.name, ()))
+    return next(filter(None, rewrites), None)
 
 
 def _rewrites(*names: str) -> Callable[[Rewriter], Rewriter]:
     def register(rewriter: Rewriter) -> Rewriter:
-        REWRITERS.update(dict.fromkeys(names, rewriter))
+        for name in names:
+            REWRITERS.setdefault(name, []).append(rewriter)
         return rewriter
 
     return register
@@ -74,10 +77,35 @@ def _as_broadcast(node: Node) -> Rewrite:
 
 @_rewrites("reshape")
 def _transposed_first(node: Node) -> Rewrite | None:
-    order = node.params["dimensions"]
-    return order and Rewrite(
-        lambda x: x.transpose(order).reshape(node.outputs[0].shape), node.inputs
+    order, shape = node.params["dimensions"], node.outputs[0].shape
+    return order and Rewrite(lambda x: x.transpose(order).reshape(shape), node.inputs)
+
+
+@_rewrites("reshape", "broadcast_in_dim")
+def _edge_repeated_by_joining(node: Node) -> Rewrite | None:
+    """As in `jnp.pad(mode="edge")`. A broadcast would make all tiles wait for the edge."""
+    shape = node.outputs[0].shape
+    spread = node.inputs[0].producer if node.name == "reshape" else node
+    if not (spread and spread.name == "broadcast_in_dim"):
+        return None
+    edge, dims = spread.inputs[0], spread.params["broadcast_dimensions"]
+    cut = edge.producer
+    if not (cut and cut.name == "slice" and edge.from_image and len(edge.shape) == len(shape)):
+        return None
+    grown = [dim for dim, n in enumerate(shape) if n != edge.shape[dim]]
+    if not grown and spread.outputs[0].size == edge.size and node is not spread:
+        return Rewrite(lambda edge: edge, [edge])
+    if len(grown) != 1 or edge.shape[grown[0]] != 1 or not isinstance(shape[grown[0]], int):
+        return None
+    (dim,), lengths = grown, spread.outputs[0].shape
+    stays_in_order = all(
+        math.prod(lengths[new + 1 :]) == math.prod(shape[old + 1 :]) and lengths[new] == shape[old]
+        for old, new in enumerate(dims)
+        if edge.shape[old] != 1
     )
+    if not stays_in_order or not 0 < shape[dim] <= min(_WIDEST_EDGE, cut.inputs[0].shape[dim] // 2):
+        return None
+    return Rewrite(lambda edge: lax.concatenate([edge] * shape[dim], dim), [edge])
 
 
 @_rewrites("concatenate")

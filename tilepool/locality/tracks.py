@@ -60,6 +60,12 @@ class TiledAxis:
             if node.inner is not None:
                 self._block_custom_derivative(node)
 
+    @property
+    def waiting_bytes(self) -> int:
+        """Of the values that must be complete before the nodes after them can start."""
+        results = (value for node in self.reductions for value in node.outputs)
+        return sum(value.nbytes for value in {*results}.union(*self.mixed.values()))
+
     def _follow(self, node: Node) -> None:
         """Forwards: every place that the axis can have in the node's results."""
         tracked, found = False, {}

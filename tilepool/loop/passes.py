@@ -65,6 +65,7 @@ class Part:
     """
 
     grid: tuple[int, ...]
+    corner: tuple[int, ...]  # Where it begins, in the grid that all parts of its pass make up.
     reads: Sequence[Frame]
     writes: Sequence[Write]
     fn: Callable[..., Sequence[Array]]

@@ -179,7 +179,8 @@ def reduce_unfolded(
         return on_block(jnp.zeros(len(axes), np.int32), *tiles)[0]
     written = tuple(runs.written for runs in axes)
     write = Write(written, functools.partial(along_all_axes, _Runs.is_new))
-    part = Part(tuple(len(runs.firsts) for runs in axes), [read] * len(operands), [write], on_block)
+    grid = tuple(len(runs.firsts) for runs in axes)
+    part = Part(grid, (0,) * len(grid), [read] * len(operands), [write], on_block)
     counts = {w.axis: w.count for w in windows}
     canvas = Canvas(resized(x.shape, counts.keys(), counts.values()))
     return Pass([part], [canvas], tiles_per_step=1).run(operands)[0]

@@ -98,6 +98,7 @@ def independent_tiles(
     own_starts = [row[own.start : own.stop] for row, own in zip(starts, rows, strict=True)]
     return Part(
         grid=tuple(map(len, rows)),
+        corner=tuple(own.start for own in rows),
         reads=subnet.reads(lengths, own_starts),
         writes=[
             *writes,

@@ -31,13 +31,22 @@ def _channels_last(
         x, cotangent = image.transpose(c, *space, n), kernel.transpose(i, *taps, o)
         result = _weight_gradient(x, cotangent, params)
     if result is None:
+        image, padding = _cropped(image.transpose(n, *space, c), params)
         result = lax.conv_general_dilated_p.bind(
-            image.transpose(n, *space, c),
+            image,
             kernel.transpose(*taps, i, o),
             dimension_numbers=lax.ConvDimensionNumbers(nhwc, hwio, nhwc),
-            **{**params, "out_sharding": None},
+            **{**params, "padding": padding, "out_sharding": None},
         )
     return result.transpose(np.argsort([out_n, *out_space, out_c]))
+
+
+def _cropped(image: Array, params: Any) -> tuple[Array, tuple[tuple[int, int], ...]]:
+    """jaxlib 0.10 reads outside the image if a convolution crops one end and pads the other."""
+    axes = list(zip(params["padding"], params["lhs_dilation"], strict=True))
+    crops = [min(low, 0) * (dilation == 1) for (low, _), dilation in axes]
+    rest = tuple((low - crop, high) for ((low, high), _), crop in zip(axes, crops, strict=True))
+    return image[:, *(slice(-crop, None) for crop in crops)], rest
 
 
 def weight_gradient_copies(taps: Sequence[int], strides: Sequence[int]) -> tuple[float, float]:

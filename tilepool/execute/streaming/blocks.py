@@ -1,14 +1,14 @@
 """Regular blocks of a store, each held in memory only while tiles still need it."""
 
+import bisect
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import Any, NamedTuple, TypeAlias
 
 from tilepool.geometry.link import ceil_div
-from tilepool.loop.frames import Frame, Span, region
+from tilepool.loop.frames import Frame, region
 
 Region: TypeAlias = tuple[slice, ...]
 # Per grid axis: the tiles that a panel is responsible for, or those that it runs.
@@ -16,70 +16,72 @@ Panel: TypeAlias = Sequence[range]
 _LARGEST_CHUNK = 2**28  # Elements. Larger chunks are handled in pieces.
 
 
+class Placed(NamedTuple):
+    """The frame of one part of a pass, and where the part begins in the grid of all tiles."""
+
+    frame: Frame
+    corner: Sequence[int]
+
+
 class Blocks:
-    """Blocks are whole chunks, about a tile in size. `frames` has one entry for each part."""
+    """Blocks are whole chunks, about a tile in size."""
 
     def __init__(
-        self, shape: Sequence[int], frames: Sequence[Frame], chunks: dict[int, int]
+        self, shape: Sequence[int], parts: Sequence[Placed], chunks: dict[int, int]
     ) -> None:
-        self.shape, self.frames = shape, frames
+        self.shape, self.frames = shape, [part.frame for part in parts]
         chunks = chunks if math.prod(chunks.values()) <= _LARGEST_CHUNK else {}
         self.lengths = {}
-        for a, span in enumerate(frames[0]):
+        self._under: dict[int, list[range]] = {}  # The blocks under each tile along a grid axis.
+        for a, span in enumerate(self.frames[0]):
             if span:
                 unit = chunks.get(span.axis, 1)
                 self.lengths[a] = unit * max(1, span.size // unit)
+                under = {
+                    corner[a] + i: self._between(a, start, start + own.size)
+                    for frame, corner in parts
+                    if (own := frame[a])
+                    for i, start in enumerate(own.starts)
+                }
+                self._under[a] = [under[i] for i in range(len(under))]
         self.held: dict[tuple[int, ...], Any] = {}
-        self._users: list[list[Any]] = []
+        self._users: list[Counter[int]] = []
         self._left: dict[tuple[int, ...], int] = {}
 
-    def _under(self, a: int, span: Span, i: int) -> range:
-        return range(
-            span.starts[i] // self.lengths[a], ceil_div(span.starts[i] + span.size, self.lengths[a])
-        )
+    def _between(self, a: int, start: int, stop: int) -> range:
+        return range(start // self.lengths[a], ceil_div(stop, self.lengths[a]))
 
     def started_by(self, a: int, tiles: range) -> range | None:
         """The blocks along a grid axis whose first tile is one of `tiles`."""
-        if not (span := self.frames[0][a]):
+        if not (under := self._under.get(a)):
             return None
-        first = self._under(a, span, tiles.start - 1).stop if tiles.start else 0
-        return range(first, self._under(a, span, tiles.stop - 1).stop)
+        return range(under[tiles.start - 1].stop if tiles.start else 0, under[tiles.stop - 1].stop)
 
     def last_tile(self, a: int, blocks: range | None) -> int:
         """One past the last tile along a grid axis that reaches into `blocks`."""
-        span = self.frames[0][a]
-        return (
-            int(np.searchsorted(span.starts, blocks.stop * self.lengths[a]))
-            if span and blocks
-            else 0
-        )
+        if not blocks:
+            return 0
+        return bisect.bisect_left(self._under[a], blocks.stop, key=lambda under: under.start)
 
-    def expect(self, panels: Sequence[Panel]) -> None:
-        """Count the tiles that will visit each block, given a panel of each part."""
-        self._users = []
-        for frame, panel in zip(self.frames, panels, strict=True):
-            counts: list[Any] = []
-            for a, (span, tiles) in enumerate(zip(frame, panel, strict=True)):
-                row = np.zeros(ceil_div(self.shape[span.axis], self.lengths[a]) if span else 1, int)
-                for i in tiles:
-                    blocks = self._under(a, span, i) if span else range(1)
-                    row[blocks.start : blocks.stop] += 1
-                counts.append(row)
-            self._users.append(counts)
+    def expect(self, panel: Panel) -> None:
+        """Count the tiles that will visit each block."""
+        self._users = [
+            Counter(b for i in tiles for b in (self._under[a][i] if a in self._under else [0]))
+            for a, tiles in enumerate(panel)
+        ]
 
     def visit(self, part: int, index: Sequence[int]) -> Iterator[tuple[Any, Region, Region, bool]]:
         """Per block under a tile: its key, their overlap in the block and in the tile, and
         whether this tile is its last."""
         frame = self.frames[part]
         rows = [
-            self._under(a, s, i) if s else range(1)
+            self._between(a, s.starts[i], s.starts[i] + s.size) if s else range(1)
             for a, (s, i) in enumerate(zip(frame, index, strict=True))
         ]
         tile = region(frame, index, len(self.shape))
         for key in itertools.product(*rows):
             if key not in self._left:
-                users = (zip(counts, key, strict=True) for counts in self._users)
-                self._left[key] = sum(math.prod(row[b] for row, b in pairs) for pairs in users)
+                self._left[key] = math.prod(map(Counter.__getitem__, self._users, key))
             self._left[key] -= 1
             if last := not self._left[key]:
                 del self._left[key]

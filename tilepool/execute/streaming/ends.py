@@ -4,20 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilepool.execute.streaming.blocks import Blocks, Panel, region_shape
+from tilepool.execute.streaming.blocks import Blocks, Panel, Placed, region_shape
 from tilepool.execute.streaming.destination import Destination
 from tilepool.execute.streaming.source import Source
 from tilepool.geometry.shapes import resized
-from tilepool.loop.frames import Frame, region, tile_shape
+from tilepool.loop.frames import region, tile_shape
 from tilepool.loop.passes import Canvas
 
 
 class Reader:
     """Reads tiles, and decodes each chunk of the source once for all the tiles over it."""
 
-    def __init__(self, source: Source, frames: Sequence[Frame]) -> None:
+    def __init__(self, source: Source, parts: Sequence[Placed]) -> None:
         self.source, self.chunked = source, bool(source.chunks)
-        self.blocks = Blocks(source.shape, frames, dict(enumerate(source.chunks or ())))
+        self.blocks = Blocks(source.shape, parts, dict(enumerate(source.chunks or ())))
 
     def tile(self, part: int, index: Sequence[int]) -> np.ndarray:
         blocks, frame = self.blocks, self.blocks.frames[part]
@@ -34,11 +34,11 @@ class Reader:
 class Writer:
     """Sums tiles into blocks, and writes each block once, when its last tile has come."""
 
-    def __init__(self, out: Destination, canvas: Canvas, frames: Sequence[Frame]) -> None:
+    def __init__(self, out: Destination, canvas: Canvas, parts: Sequence[Placed]) -> None:
         self.out, self.result, self.canvas = out, out.result, canvas
         chunks = out.chunks
         tiled = {old: chunks[new] for old, new in self.result.dims.items()} if chunks else {}
-        self.blocks = Blocks(canvas.shape, frames, tiled)
+        self.blocks = Blocks(canvas.shape, parts, tiled)
         self._own: list[range | None] = []
 
     def claim(self, panel: Panel) -> list[int]:

@@ -2,15 +2,18 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tilepool.execute.streaming.blocks import Panel
 from tilepool.execute.streaming.ends import Reader, Writer
 from tilepool.geometry.link import ceil_div
+from tilepool.loop.passes import Part
 
 _BAND_BYTES = 64 * 2**20
 _NARROWEST = 16  # Tiles. Those on a panel's edge are computed twice.
+_ROWS_PER_TURN = 16
 
 
 def _edges(a: int, count: int, width: int, writers: Sequence[Writer]) -> list[int]:
@@ -37,23 +40,36 @@ def _columns(
     return itertools.product(*([range(*pair) for pair in itertools.pairwise(row)] for row in edges))
 
 
-def panels(
-    grids: Sequence[Sequence[int]], readers: Sequence[Reader], writers: Sequence[Writer]
-) -> Iterator[tuple[int, Panel, Panel]]:
-    """Yield a part, its tiles that count, and its tiles to run, with both ends ready for them.
+class Stretch(NamedTuple):
+    """Tiles of one part that are `running`, in its own grid. Those that are not `own` are repeats."""
+
+    part: int
+    own: Panel
+    running: Panel
+
+
+def stretches(
+    parts: Sequence[Part], readers: Sequence[Reader], writers: Sequence[Writer]
+) -> Iterator[Stretch]:
+    """All tiles, panel by panel, with both ends ready for them.
 
     A panel writes the blocks that start in it, so it also runs the later tiles that reach them.
     """
     ends: list[Reader | Writer] = [*readers, *writers]
-    if len(grids) > 1:  # Cropped edge tiles share blocks with the others, so all go in one panel.
-        whole = [[range(count) for count in grid] for grid in grids]
-        for end in ends:
-            end.blocks.expect(whole)
-        yield from ((part, panel, panel) for part, panel in enumerate(whole))
-        return
-    for own in _columns(grids[0], readers, writers):
+    grid = np.max([np.add(part.corner, part.grid) for part in parts], 0).tolist()
+    for own in _columns(grid, readers, writers):
         stops = np.max([[tiles.stop for tiles in own], *(w.claim(own) for w in writers)], 0)
-        running = [range(tiles.start, stop) for tiles, stop in zip(own, stops, strict=True)]
+        rows, *rest = [range(tiles.start, stop) for tiles, stop in zip(own, stops, strict=True)]
         for end in ends:
-            end.blocks.expect([running])
-        yield 0, own, running
+            end.blocks.expect([rows, *rest])
+        # Shorter tiles on the edge share blocks with the others, so they must not lag far behind.
+        height = len(rows) if len(parts) == 1 else _ROWS_PER_TURN
+        for top, (number, part) in itertools.product(range(0, len(rows), height), enumerate(parts)):
+            running = _within(part, [rows[top : top + height], *rest])
+            if all(running):
+                yield Stretch(number, _within(part, own), running)
+
+
+def _within(part: Part, panel: Panel) -> Panel:
+    axes = zip(panel, part.corner, part.grid, strict=True)
+    return [range(max(t.start - first, 0), min(t.stop - first, count)) for t, first, count in axes]

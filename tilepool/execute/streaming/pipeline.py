@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tilepool.execute.streaming.blocks import Panel
+from tilepool.execute.streaming.blocks import Panel, Placed
 from tilepool.execute.streaming.ends import Reader, Writer
-from tilepool.execute.streaming.panels import panels
+from tilepool.execute.streaming.panels import stretches
 from tilepool.execute.streaming.source import Source
 from tilepool.loop.frames import is_shared, region
 from tilepool.loop.passes import Canvas, Part, Pass, Role
@@ -84,12 +84,14 @@ class Pipeline:
         self.canvases: Sequence[Canvas] = one.canvases
         running = with_weights(one) if self.skip else one
         self.routes, self.bodies = running.steps([ShapedArray(s.shape, s.dtype) for s in sources])
+        self.parts = one.parts
+        routes = [(route, part.corner) for route, part in zip(self.routes, one.parts, strict=True)]
         self.readers = [
-            Reader(source, [route.reads[i] for route in self.routes])
+            Reader(source, [Placed(route.reads[i], corner) for route, corner in routes])
             for i, source in enumerate(sources)
         ]
         self.writers = {
-            i: make(one.canvases[i], [route.writes[i] for route in self.routes])
+            i: make(one.canvases[i], [Placed(route.writes[i], corner) for route, corner in routes])
             for i, make in destinations.items()
         }
         self._to_keep = [i for i in range(len(one.canvases)) if i not in destinations]
@@ -149,9 +151,9 @@ class Pipeline:
     def run(self, advance: Callable[[int], Any]) -> dict[int, np.ndarray]:
         """Run every tile, and return the canvases that are kept in memory."""
         pools = {name: _pool(name, threads) for name, threads in _THREADS.items()}
-        grids, writers = [route.grid for route in self.routes], list(self.writers.values())
+        writers = list(self.writers.values())
         try:
-            for part, own, running in panels(grids, self.readers, writers):
+            for part, own, running in stretches(self.parts, self.readers, writers):
                 self._flow(part, own, itertools.product(*running), pools, advance)
         finally:
             self._stopped.set()

@@ -162,6 +162,7 @@ class _TiledStage:
         batchable = not any(map(is_shared, frames))
         part = Part(
             self._counts,
+            (0,) * len(self._counts),
             [own.frame for own in framed],
             writes,
             on_tile,

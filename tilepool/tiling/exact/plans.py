@@ -95,18 +95,14 @@ class Problem:
         return sorted(too_long | ({0} if self.limits.devices > 1 else set()))
 
     def choices_of_axes(self) -> Iterator[tuple[int, ...]]:
-        """More and more axes, starting with those along which the fewest nodes have to wait."""
+        """More and more axes, starting with those along which the least must be stored."""
         everything = range(len(self.axes))
         if self.limits.memory is None:
             yield tuple(self._must_cut or everything)
             return
         shares = [self._work_along(axis) for axis in self.axes]
         least = _LEAST_SHARE_OF_AN_AXIS * max(shares) * self.automatic
-        waits = {
-            a: len({*axis.reductions, *axis.mixed})
-            for a, axis in enumerate(self.axes)
-            if shares[a] >= least
-        }
+        waits = {a: axis.waiting_bytes for a, axis in enumerate(self.axes) if shares[a] >= least}
         choices = (
             sorted({*self._must_cut, *(a for a in waits if waits[a] <= most)})
             for most in sorted(waits.values())

@@ -75,8 +75,9 @@ def refusal(problem: Problem, numbers: Sequence[int]) -> ValueError:
         given = "memory allows" if limits.memory else f"tile_shape={limits.tile_shape} allows"
         trust = "\nIf it is local, stitch=Exact(halo=..., align=...) takes your word for its reach."
         return NotLocalError(
-            f"{prefix}{worst}: its values take {spell_bytes(worst.nbytes)}, and {given} "
-            f"{spell_bytes(allowed)} for all that is stored.\nThe least that works is {setting}."
+            f"{prefix}{worst}. Its values take {spell_bytes(worst.nbytes)}, which with all that "
+            f"is needed beside them is more than the {spell_bytes(allowed)} that {given}.\n"
+            f"The least that works is {setting}."
             + trust
             * (worst.node.name not in RULES and not worst.node.effectful)
         )

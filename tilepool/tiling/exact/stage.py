@@ -71,7 +71,9 @@ class Stage:
         )
 
     def most_tiles(self, a: int) -> int:
-        return max((placement.track.length for placement in self.placements[a].values()), default=1)
+        """Even one position is worth two tiles, as only a cut axis is cropped to what is needed."""
+        lengths = (max(2, placement.track.length) for placement in self.placements[a].values())
+        return max(lengths, default=1) if self.outline.axes[a].length > 1 else 1
 
     def extent(self, a: int) -> int:
         """The input pixels over which the targets stretch."""

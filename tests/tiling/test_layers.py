@@ -1,0 +1,57 @@
+"""Every layer once: it is exact, and it stores no more than it must."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tilepool as tp
+from tests.helpers import assert_same_both_ways, convolve, noise
+from tests.tiling.layers import GLOBAL, LOCAL, SUMMING
+
+X = noise(2, 37, 29, 2)
+LARGE = jax.ShapeDtypeStruct((1, 3001, 2000, 2), np.float32)
+
+
+def between_wide_layers(layer):
+    """With values around it that are too large to store, and gradients that a NaN would reach."""
+    return lambda x, w: jnp.tanh(layer(jnp.tanh(x @ w)) @ w)
+
+
+@pytest.mark.parametrize("name", {**LOCAL, **SUMMING})
+def test_local_layers_and_sums_are_exact_in_tiles(name):
+    net, w = between_wide_layers({**LOCAL, **SUMMING}[name]), noise(2, 2)
+    plan = tp.plan_tiles(net, X, (24, 20), args=[w], gradient=True)
+    assert math.prod(plan.stages[0].grid_shape) > 1 or name in SUMMING
+    assert name in SUMMING or all(np.prod(s.shape) < 99 for p in plan.stages for s in p.stores)
+    assert_same_both_ways(tp.tile_subnet(net, (24, 20), tiles_per_step=len(name) % 3 + 1), net, X, w)
+
+
+@pytest.mark.parametrize("name", {**LOCAL, **SUMMING})
+def test_local_layers_and_sums_need_no_large_value_stored(name):
+    layer = {**LOCAL, **SUMMING}[name]
+    net = between_wide_layers(lambda x: layer(x))
+    # Half of one activation.
+    plan = tp.plan_tiles(net, LARGE, memory=2 * LARGE.size, args=[noise(2, 2)])
+    assert plan.overhead < (2.2 if name in LOCAL else 3.1)
+
+
+@pytest.mark.parametrize("name", GLOBAL)
+def test_global_layers_are_exact_on_stored_values(name):
+    net = between_wide_layers(lambda x: convolve(GLOBAL[name][0](convolve(x))))
+    assert_same_both_ways(tp.tile_subnet(net, (24, 20)), net, X, noise(2, 2))
+
+
+@pytest.mark.parametrize("name", GLOBAL)
+def test_a_refusal_names_the_operation_its_line_the_bytes_and_a_budget_that_works(name):
+    layer, message = GLOBAL[name]
+    net, options = between_wide_layers(layer), {"args": [noise(2, 2)], "gradient": "gradient" in name}
+    options["axes"] = (1, 2) if name == "attention" else 1
+    with pytest.raises(tp.NotLocalError, match=message) as caught:
+        tp.plan_tiles(net, LARGE, memory="4MiB", **options)
+    assert re.search(r" at layers.py:\d+ .* take [\d.]+[MG]iB", str(caught.value))
+    least = re.search(r'memory="(.*?)"', str(caught.value))[1]
+    assert tp.plan_tiles(net, LARGE, memory=least, **options).stages
