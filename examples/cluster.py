@@ -1,4 +1,4 @@
-"""One training step on an image that is split over every device of a cluster.
+"""A few training steps on an image that is split over every device of a cluster.
 
 Launch the same command on each host. Under Slurm, Open MPI, Kubernetes or on a TPU pod, JAX finds
 the other processes itself:
@@ -21,7 +21,8 @@ import tilepool as tp
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--size", type=int, default=4096, help="a multiple of the number of devices")
-parser.add_argument("--tile", type=int, default=512)
+parser.add_argument("--memory", default="256MiB", help="for each device")
+parser.add_argument("--steps", type=int, default=3)
 parser.add_argument("--coordinator")
 parser.add_argument("--processes", type=int)
 parser.add_argument("--process", type=int)
@@ -49,16 +50,29 @@ def loss(image, params):
     return ((net.apply(params, image) - image) ** 2).mean()
 
 
+def train(loss, image, params):
+    @jax.jit
+    def step(image, params):
+        value, gradients = jax.value_and_grad(loss, 1)(image, params)
+        return value, jax.tree.map(lambda p, g: p - 0.1 * g, params, gradients)
+
+    values = []
+    for _ in range(options.steps):
+        value, params = step(image, params)
+        values.append(value)
+    return jax.device_get((values, params))
+
+
 mesh = jax.make_mesh((jax.device_count(),), ("rows",))
 shape = (options.size, options.size, 1)
 image = jax.make_array_from_callback(shape, NamedSharding(mesh, PartitionSpec("rows")), read)
-tiled = tp.tile_subnet(loss, (options.tile, options.tile), mesh_axis="rows")
 with jax.set_mesh(mesh):
-    value, gradients = jax.device_get(jax.jit(jax.value_and_grad(tiled, 1))(image, params))
-print(f"process {jax.process_index()} of {jax.process_count()}: loss {value:.6f}")
+    tiled = tp.tile_subnet(loss, memory=options.memory, mesh_axis="rows")
+    values, trained = train(tiled, image, params)
+print(f"process {jax.process_index()} of {jax.process_count()}: losses {np.round(values, 6)}")
 
 if options.check:
-    expected = jax.jit(jax.value_and_grad(loss, 1))(read((slice(None),) * 2), params)
-    for ours, theirs in zip(*map(jax.tree.leaves, ((value, gradients), expected)), strict=True):
+    expected = train(loss, read((slice(None),) * 2), params)
+    for ours, theirs in zip(*map(jax.tree.leaves, ((values, trained), expected)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
-    print("The loss and its gradients equal the untiled ones.")
+    print("The losses and the trained weights equal the untiled ones.")

@@ -29,6 +29,8 @@ class Monoid(NamedTuple):
 
 
 def _bound(dtype: Any, side: int) -> np.ndarray:
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return np.array(complex(*[(-np.inf, np.inf)[side]] * 2), dtype)
     if jnp.issubdtype(dtype, jnp.floating):
         if np.isinf(np.array(np.inf, dtype)):
             return np.array((-np.inf, np.inf)[side], dtype)

@@ -217,8 +217,12 @@ def test_a_bound_module_in_training_is_pointed_to_the_layer(stitch, hand_over, l
     bound = layer().bind(
         variables, rngs={"dropout": KEY}, mutable=list(variables.keys() - {"params"}) or False
     )
-    with pytest.raises(Exception, match=r"TileSubnet|a random draw"):
-        tp.tile_subnet(hand_over(bound), (6, 8), stitch)(X)
+    tiled = tp.tile_subnet(hand_over(bound), (6, 8), stitch)
+    if stitch == tp.Exact() and not variables:
+        assert_close(tiled(X), layer().apply({}, X, rngs={"dropout": KEY}))
+    else:
+        with pytest.raises(Exception, match="TileSubnet"):
+            tiled(X)
     assert_close(dict(bound.variables), variables, 0)
 
 

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tilepool as tp
-from tests.helpers import assert_close, convolve, noise, value_and_pullback
+from tests.helpers import assert_close, convolve, noise, value_and_pullback, working_memory
 from tests.pooling.test_family import FAMILY
 
 COLLECTIVES = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
@@ -98,7 +98,7 @@ def test_keys_and_aux_do_not_depend_on_the_mesh():
 
 
 def test_a_shard_too_thin_for_its_halo_is_told_how_many_devices_work():
-    tiled = tp.tile_subnet(lambda x: convolve(x, 15), (20,), mesh_axis="rows")
+    tiled = tp.tile_subnet(lambda x: convolve(x, 15), (20,), tp.Exact(7, 1), mesh_axis="rows")
     x = noise(1, 24, 1)
     with (
         jax.set_mesh(mesh_of("explicit", rows=4)),
@@ -108,6 +108,53 @@ def test_a_shard_too_thin_for_its_halo_is_told_how_many_devices_work():
     with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()[:3]), ("rows",))):
         y = tiled(x)
     assert_close(y, convolve(x, 15))
+
+
+def test_exact_tiling_reads_beyond_the_next_shard():
+    x = noise(1, 24, 1)
+    with jax.set_mesh(mesh_of("explicit", rows=4)):
+        y = tp.tile_subnet(lambda x: convolve(x, 15), (20,), mesh_axis="rows")(x)
+    assert_close(y, convolve(x, 15))
+
+
+def convolved(x, kernel):
+    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+
+
+@pytest.mark.parametrize("stitch", STITCHES)
+@pytest.mark.parametrize("closed_over", [False, True])
+@pytest.mark.parametrize(
+    ("spec", "mesh_axis"), [(P("batch", "rows"), "rows"), (P("batch"), None)], ids=["rows", "batch"]
+)
+def test_weights_that_live_on_the_mesh_are_trained(stitch, closed_over, spec, mesh_axis):
+    def trained(x, kernel, mesh_axis):
+        def loss(kernel):
+            fn = (lambda tile: convolved(tile, kernel)) if closed_over else convolved
+            tiled = tp.tile_subnet(fn, (12, 14), STITCHES[stitch], mesh_axis=mesh_axis)
+            return (tiled(x, *[kernel] * (not closed_over)) ** 2).mean()
+
+        return kernel - jax.grad(loss)(kernel)
+
+    x, kernel, step = noise(2, 48, 20, 2), noise(3, 3, 2, 2), jax.jit(trained, static_argnums=2)
+    expected = step(x, kernel, None)
+    with jax.set_mesh(mesh_of("explicit", batch=2, rows=2)):
+        assert_close(step(jax.device_put(x, spec), jax.device_put(kernel, P()), mesh_axis), expected)
+
+
+@pytest.mark.parametrize("height", [2048, 2044])
+def test_stored_values_stay_split_whatever_their_length(height):
+    def loss(x):
+        x = convolve(x.repeat(8, -1), 4, 3, "VALID")
+        for _ in range(3):
+            x = convolve(jnp.tanh(x - x.mean()), padding="VALID")
+        return x.mean()
+
+    budget, options = 32 * 2**20, {"mesh_axis": "rows"}
+    with jax.set_mesh(mesh_of("explicit", rows=4)):
+        x = jax.ShapeDtypeStruct((1, height, 2048, 2), "f4", sharding=P(None, "rows"))
+        plan = tp.plan_tiles(loss, x, memory=budget, **options)
+        assert max(stage.bytes_stored for stage in plan.stages) > budget / 2
+        assert working_memory(tp.tile_subnet(loss, memory=budget, **options), x) <= budget
 
 
 def test_an_image_that_is_split_without_mesh_axis_is_pointed_to_it():
@@ -179,7 +226,7 @@ def test_the_cluster_script_runs_across_two_processes():
         sys.executable,
         script,
         "--size=256",
-        "--tile=64",
+        "--memory=1MiB",
         "--check",
         f"--coordinator={address}",
         "--processes=2",

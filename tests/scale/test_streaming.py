@@ -34,6 +34,7 @@ def test_a_stream_equals_tile_subnet_and_writes_whole_chunks_once(stitch, in_pan
     if in_panels:
         monkeypatch.setattr(panels, "_BAND_BYTES", 1)
         monkeypatch.setattr(panels, "_NARROWEST", 1)
+        monkeypatch.setattr(panels, "_ROWS_PER_TURN", 2)
     expected = tp.tile_subnet(net, (16, 20), stitch)(X)
     source, out = Source(X), Sink(np.full(expected.shape, np.nan, np.float32), (6, 7, 2))
     assert stream(net, source, out, (16, 20), stitch, tiles_per_step=4) is out

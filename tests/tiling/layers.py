@@ -179,6 +179,7 @@ LOCAL = {
     "size": lambda x: x * 20 / x.shape[1],
     "to a multiple": to_a_multiple,
     "dropout": lambda x: nn.Dropout(0.3, deterministic=False).apply({}, x, rngs={"dropout": KEY}),
+    "read past the end": lambda x: x[:, jnp.arange(x.shape[1]) + 2],
     "bytes of noise": lambda x: x + jax.random.bits(KEY, x.shape, np.uint8) / 99,
     "noise for each example": lambda x: x + jax.vmap(lambda key: jax.random.normal(key, x.shape[1:]))(jax.random.split(KEY, len(x))),
     "wrap": lambda x: convolve(padded(convolve(padded(x, "wrap", 1, 1), padding="VALID"), "wrap")),
@@ -244,6 +245,8 @@ SUMMING = {
     "bincount": lambda x: x * jnp.bincount((x > 0).astype(int).ravel(), length=2) / x.size,
     "histogram": lambda x: x * jnp.histogram(x, 3, (-1, 1))[0][1] / x.size,
     "segment maximum": lambda x: x * jax.ops.segment_max(x.ravel(), (x > 0).astype(int).ravel(), 2),
+    "tied segments": lambda x: x * jnp.ones(3).at[(x > 0).astype(int)].max(x.clip(-0.5, 0.5) + 0.5).sum(),
+    "complex maximum": lambda x: x * lax.stop_gradient(jnp.round(x) + 1j * x).max().imag,
     "argmax": lambda x: x + jnp.round(x).argmax() / x.size,
     "top_k": lambda x: x * (top := lax.top_k(tokens(x)[..., 0], 3))[0].sum() + top[1].sum() / x.size,
     "mean in a branch": lambda x: lax.cond(x.max() > 0, lambda: x - x.mean(), lambda: jnp.log(-x)),
@@ -272,6 +275,8 @@ GLOBAL = {
     "clipped gradient": (with_backward(lambda g, x: g.clip(-0.1, 0.1)), "For the gradient, the custom"),
     "offset gradient": (with_backward(lambda g, x: g + 0.1 * x), "For the gradient, the custom"),
     "centred gradient": (with_backward(lambda g, x: g - g.mean()), "For the gradient, the custom"),
+    "gamma": (lambda x: x * jax.random.beta(KEY, 2.0, 2.0, x.shape), "random_gamma in"),
+    "8-bit gradient": (with_backward(lambda g, x: lax.reduce_precision(g, 4, 1)), "For the gradient, the custom"),
     "rounded gradient": (with_backward(lambda g, x: (4 * g).astype(int) / 4), "For the gradient, the custom"),
 }
 EVERY_LAYER = {**LOCAL, **SUMMING, **{name: layer for name, (layer, _) in GLOBAL.items()}}

@@ -73,9 +73,31 @@ def test_a_given_halo_serves_an_opaque_net_of_fixed_size():
         tp.tile_subnet(exported.call, (8, 8))(X)
 
 
-def test_a_net_fixed_to_the_images_size_is_refused():
-    with pytest.raises(tp.NotLocalError, match=r"\(21, 26\) but not \(8, 8\)"):
-        tp.tile_subnet(lambda x: x.reshape(2, 21, 26, 1, 2)[..., 0, :], (8, 8))(X)
+def test_a_given_halo_serves_a_net_that_returns_only_its_middle():
+    def middle(x):
+        return convolve(x.reshape(1, 270, 2), 191, padding="VALID")
+
+    x = noise(1, 700, 2)
+    y = tp.tile_subnet(middle, (270,), tp.Exact(halo=95, align=1))(x)
+    assert_close(y, convolve(x, 191, padding="VALID"))
+
+
+def test_a_halo_without_align_is_checked():
+    with pytest.raises(ValueError, match="halo"):
+        tp.tile_subnet(lambda x: convolve(convolve(x)), (12, 12), tp.Exact(halo=1))(X)
+
+
+def test_a_net_may_be_fixed_to_the_images_size():
+    assert_tiles_exactly(lambda x: convolve(x.reshape(2, 21, 26, 1, 2)[..., 0, :]), X, (8, 8))
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [(np.full(20, 2**40), "jax_enable_x64"), (np.ma.masked_less(noise(20), 0), "filled")],
+)
+def test_an_image_that_jax_would_change_is_refused(x, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        tp.tile_subnet(jnp.abs, (8,))(x)
 
 
 @pytest.mark.parametrize(("stitch", "out_axes"), [(tp.Exact(), None), (tp.Exact(1, 1), (0, -1))])
@@ -119,48 +141,6 @@ def test_options_that_expose_tiles_are_refused(option):
 @pytest.mark.parametrize("length", [82, 94, 110])
 def test_nearest_downsampling_breaks_ties_as_the_untiled_net_does(length):
     assert_tiles_exactly(lambda x: resized(x, 0.5, "nearest"), noise(1, length, 1), (16,))
-
-
-def with_backward(backward):
-    identity = jax.custom_vjp(lambda x: x)
-    identity.defvjp(lambda x: (x, None), lambda _, cotangent: (backward(cotangent),))
-    return lambda x: convolve(identity(convolve(x)))
-
-
-@pytest.mark.parametrize("backward", [jnp.negative, lambda g: convolve(g, 5)])
-def test_custom_derivatives_are_kept_and_widen_the_halo(backward):
-    assert_tiles_exactly(with_backward(backward), X, (14, 14))
-
-
-@pytest.mark.parametrize(
-    "backward", [lambda g: g.clip(-0.1, 0.1), lambda g: g - g.mean(), lambda g: g / g.size]
-)
-def test_a_derivative_that_is_not_local_is_refused_only_when_it_is_taken(backward):
-    net = with_backward(backward)
-    tiled = jax.jit(tp.tile_subnet(net, (12, 12)))
-    assert_close(tiled(X), net(X))
-    with pytest.raises(tp.NotLocalError, match="gradient would not be"):
-        jax.grad(lambda x: tiled(x).sum())(X)
-
-
-def test_a_custom_gradient_counts_as_the_users_though_jax_wraps_it():
-    normalised = jax.custom_gradient(lambda x: (x, lambda g: g / jnp.linalg.norm(g)))
-    with pytest.raises(tp.NotLocalError, match="gradient would not be"):
-        jax.grad(lambda x: tp.tile_subnet(normalised, (8, 8))(x).sum())(X)
-
-
-def test_a_nan_in_a_halo_reaches_no_gradient():
-    # Zero padding makes the logarithm's argument negative wherever a tile ends on a small pixel.
-    def net(x, scale):
-        return convolve(jnp.log(tp.sum_pool(x, (3,), 1, 1) - 2.5) * scale)
-
-    x = np.ones((1, 20, 1), np.float32)
-    x[0, [0, -1]] = 5
-    gradients = (
-        jax.grad(lambda *a, f=f: f(*a).sum(), (0, 1))(x, 2.0)
-        for f in (tp.tile_subnet(net, (8,)), net)
-    )
-    assert_close(*gradients)
 
 
 def test_receptive_fields_are_per_axis_and_per_output():

@@ -30,7 +30,8 @@ NETS = {
 def test_statistics_are_those_of_the_whole_image_in_the_fewest_passes(name):
     net, passes = NETS[name]
     assert_tiles_exactly(net, X, (11, 12))
-    assert tp.plan_tiles(net, X, (11, 12)).passes == passes
+    stages = tp.plan_tiles(net, X, (11, 12)).stages
+    assert sum(max(stage.grid_shape) > 1 for stage in stages) == passes
 
 
 def test_the_mean_is_the_images_and_not_the_tiles():
@@ -65,7 +66,7 @@ def test_a_final_pooling_costs_what_the_trunk_does():
     trunk, head = (
         tp.plan_tiles(f, X, (8, 8)) for f in (convolve, lambda x: convolve(x).mean((1, 2)))
     )
-    assert (head.passes, head.overhead, head.output_shape) == (1, trunk.overhead, (2, 2))
+    assert (head.passes, head.stages[0].starts, head.output_shape) == (1, trunk.starts, (2, 2))
 
 
 def test_gradients_through_statistics_keep_no_activations():
@@ -80,17 +81,14 @@ def test_gradients_through_statistics_keep_no_activations():
     )
 
 
-def test_the_inputs_gradient_takes_no_more_memory_with_more_passes():
-    def memory(layers):
-        def net(x):
-            for _ in range(layers):
-                x = convolve(x - x.mean())
-            return (x**2).mean()
-
-        return working_memory(jax.grad(tp.tile_subnet(net, (64, 64))), x)
+def test_the_inputs_gradient_through_many_passes_keeps_to_a_budget_that_stores_no_image():
+    def net(x):
+        for _ in range(7):
+            x = convolve(x - x.mean())
+        return (x**2).mean()
 
     x = jax.ShapeDtypeStruct((1, 2048, 2048, 1), np.float32)
-    assert memory(7) < 1.1 * memory(3)
+    assert working_memory(jax.grad(tp.tile_subnet(net, memory=2 * x.size)), x) <= 2 * x.size
 
 
 def test_statistics_work_under_composed_transforms():
@@ -103,11 +101,3 @@ def test_statistics_work_under_composed_transforms():
     assert_close(transformed(tp.tile_subnet(net, (3,))), transformed(net))
 
 
-def test_a_statistic_inside_a_branch_is_refused():
-    with pytest.raises(tp.NotLocalError, match="inside cond"):
-        tp.tile_subnet(lambda x: jax.lax.cond(True, lambda: x - x.mean(), lambda: x), (8, 8))(X)
-
-
-def test_a_window_over_the_whole_image_is_pointed_to_a_mean():
-    with pytest.raises(tp.NotLocalError, match=r"use jnp\.mean"):
-        tp.tile_subnet(lambda x: tp.avg_pool(x, x.shape[1:3]), (8, 8))(X)

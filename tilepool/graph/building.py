@@ -122,19 +122,20 @@ class _Builder:
         return self._append(node)
 
     def _rule_nodes(self, node: Node, rule: CustomRule, order: int) -> list[Node] | None:
-        """The rule as a map from tangents to tangents, or None if tiles cannot share it."""
+        """The function, and its rule as a map of tangents. None if tiles cannot share the rule."""
         pushforward = derivatives.linear_pushforward(rule, build_graph)
         if pushforward is None:
             return None
-        inner = _Builder(order)
+        inside, inner = node.origin._replace(scopes=()), _Builder(None)
+        plain = inner.add_jaxpr(equations.body_of(rule.eqn), node.inputs, inside)
+        inner.order = order
         tangents = [inner.mark("tangent", node.inputs[i]) for i in rule.moving]
         for tangent in tangents:
             tangent.static = False
-        inside = node.origin._replace(scopes=())
         results = inner.add_jaxpr(pushforward, [*node.inputs, *tangents], inside)
         pushed = dict(zip(rule.moved, results[len(node.outputs) :], strict=True))
         for i, output in enumerate(node.outputs):
-            sources = [results[i], pushed[i]] if i in pushed else [results[i]]
+            sources = [plain[i], results[i], pushed[i]] if i in pushed else [plain[i], results[i]]
             inner.nodes.append(Node("with_tangent", {}, sources, [output], lambda *a: a, inside))
         return pruned(inner.nodes, node.outputs)
 

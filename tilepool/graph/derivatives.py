@@ -66,10 +66,15 @@ def _only_seems_linear(
         terms = node.inputs[_JOINTLY_LINEAR.get(node.name, slice(0))]
         if not all(term in linear or _is_zero(term) for term in terms) or _fills(node):
             return True
-        if not all(value.inexact for value in node.outputs):  # Rounded to integers.
+        if _rounds(node):
             return True
         linear.update(node.outputs)
     return not all(gradient in linear or _is_zero(gradient) for gradient in gradients)
+
+
+def _rounds(node: Node) -> bool:
+    coarse = (not value.inexact or value.dtype.itemsize < 2 for value in node.outputs)
+    return node.name == "reduce_precision" or any(coarse)
 
 
 def _fills(node: Node) -> bool:

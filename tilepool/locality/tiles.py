@@ -1,5 +1,6 @@
 """Rewrites nodes into the program of one tile, in which each computes only its windows."""
 
+import dataclasses
 import functools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -39,7 +40,15 @@ class Partial(NamedTuple):
     number: int
 
 
-class _Tangent(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Tangent:
+    of: Hashable
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByRule:
+    """A result as its custom rule computes it, which may be in another way than the function."""
+
     of: Hashable
 
 
@@ -129,7 +138,7 @@ class TileProgram:
             held = self.holding(asked)
             read = _Tangent(held.key) if node.name == "tangent" else held.key
             copy = functools.partial(_copy, held, asked)
-            yield Op([INDEX, read], [_Tangent(written) if i else written], copy)
+            yield Op([INDEX, read], [(written, _ByRule(written), _Tangent(written))[i]], copy)
 
     def _op(self, node: Node, needs: Needs) -> Op:
         asked = self._operands(node, needs)
@@ -190,10 +199,11 @@ def _with_custom_derivative(node: Node, ops: Sequence[Op]) -> Op:
     def evaluated(operands: Sequence[Array], tangents: Sequence[Array] | None) -> list[Array]:
         known = dict(zip(reads, operands, strict=True))
         if tangents is None:
-            return running.run(_without_tangents(ops), known, writes)
+            return running.run(_needed(ops, writes), known, writes)
         known.update(zip(map(_Tangent, reads), tangents, strict=True))
         pushed = [_Tangent(key) for key in writes if _Tangent(key) in made]
-        return running.run(ops, known, [*writes, *pushed])
+        wanted = [*map(_ByRule, writes), *pushed]
+        return running.run(_needed(ops, wanted), known, wanted)
 
     @jax.custom_jvp
     def fn(*operands: Array) -> list[Array]:
@@ -215,12 +225,10 @@ def _with_custom_derivative(node: Node, ops: Sequence[Op]) -> Op:
     return Op(reads, writes, fn, node.origin.scopes)
 
 
-def _without_tangents(ops: Sequence[Op]) -> list[Op]:
-    linear: set[Hashable] = set()
-    primal = []
-    for op in ops:
-        if any(isinstance(key, _Tangent) or key in linear for key in op.reads):
-            linear.update(op.writes)
-        else:
-            primal.append(op)
-    return primal
+def _needed(ops: Sequence[Op], wanted: Iterable[Hashable]) -> list[Op]:
+    keys, kept = set(wanted), []
+    for op in reversed(ops):
+        if not keys.isdisjoint(op.writes):
+            kept.append(op)
+            keys.update(running.dependencies(op))
+    return kept[::-1]

@@ -21,6 +21,7 @@ from tilepool.geometry.shapes import Shape
 from tilepool.loop import frames
 from tilepool.loop.frames import Frame
 from tilepool.xla.convolutions import with_channels_last
+from tilepool.xla.custom_rules import as_differentiated
 from tilepool.xla.eager import compile_once
 from tilepool.xla.fusion import in_a_branch, zeros_after
 from tilepool.xla.internals import (
@@ -143,18 +144,25 @@ def _loop(
         indices = jnp.stack(jnp.unravel_index(numbers, route.grid), 1).astype(np.int32)
         count = jnp.minimum(end - first, route.step)
         pieces = jaxpr_as_fun(body)(indices, count, *_cut_all(given.operands, route, indices))
+        pieces = [piece.astype(canvas.dtype) for piece, canvas in zip(pieces, canvases, strict=True)]
         columns = zip(canvases, pieces, route.writes, strict=True)
         return first + route.step, [frames.add(*column, indices, count) for column in columns]
 
-    canvases = [
-        given.seeds[i] if i in given.seeds else zeros_like_aval(t) for i, t in enumerate(types)
-    ]
+    starts = (given.seeds[i] if i in given.seeds else zeros_like_aval(t) for i, t in enumerate(types))
+    canvases = [_wide_enough(start, routes[0], i) for i, start in enumerate(starts)]
     for body, route, own_rows in zip(bodies, routes, given.rows, strict=True):
         first, end = own_rows * math.prod(route.grid[1:])
         advance = functools.partial(step, body, route, end)
         steps = ceil_div(end - first, route.step)
         _, canvases = lax.fori_loop(0, steps, lambda _, c, f=advance: f(c), (first, canvases))
-    return canvases
+    return [canvas.astype(aval.dtype) for canvas, aval in zip(canvases, types, strict=True)]
+
+
+def _wide_enough(canvas: Array, route: Route, number: int) -> Array:
+    """In 16 bits, a sum stalls after a few hundred terms, as a weight's gradient would."""
+    is_narrow = jnp.issubdtype(canvas.dtype, jnp.floating) and canvas.dtype.itemsize < 4
+    piles_up = any(n > 1 and not span for n, span in zip(route.grid, route.writes[number], strict=True))
+    return canvas.astype(np.float32) if is_narrow and piles_up else canvas
 
 
 def _on_cpu(given: _Arguments, bodies: Sequence[ClosedJaxpr], **params: Any) -> list[Array]:
@@ -228,7 +236,8 @@ def _jvp(primals: Sequence[Any], flat_tangents: Sequence[Any], **params: Any) ->
         for i, tangent in zip(inexact, pushed, strict=False):
             results[i] = tangent
         passed.update(zip(moving_on, pushed[len(inexact) :], strict=True))
-    canvases = sweep_p.bind(*primals, **{**params, "handed_on": ()})
+    bodies = tuple(as_differentiated(body, [2 + i for i in moving]) for body in params["bodies"])
+    canvases = sweep_p.bind(*primals, **{**params, "bodies": bodies, "handed_on": ()})
     return [*canvases, *_pick(given.operands, handed_on)], [*results, *passed.values()]
 
 

@@ -138,6 +138,10 @@ class Footprint:
         columns = np.array(buffers or np.zeros((0, len(_Buffer._fields)))).T
         self._source, self._birth, self._death = columns[[0, 2, 3]].astype(int)
         self._nbytes, self._is_read = columns[1], columns[4].astype(bool)
+        self._result_bytes = np.zeros(len(self.sources))
+        for value in results:
+            if value in self._makers:
+                self._result_bytes[self._number(value)] += bytes_in_use(value)
         self.work = np.array(
             [work_of(s) if isinstance(s, Node) else 0 for s in self.sources], float
         )
@@ -150,6 +154,11 @@ class Footprint:
             self._death + 1, sizes, times
         )
         return _MARGIN * changes.cumsum().max() + _BYTES_PER_NODE * len(self._nodes)
+
+    def at_the_ends(self, shares: np.ndarray, read_whole: np.ndarray) -> float:
+        """The bytes of the windows that a tile reads and gives."""
+        read = self._is_read * (shares - read_whole)[self._source]
+        return float(self._nbytes @ read + self._result_bytes @ shares)
 
     def _number(self, value: Value) -> int:
         return self._numbers[self._makers.get(value, value)]

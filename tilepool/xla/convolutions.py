@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -26,17 +27,21 @@ def _channels_last(
     (n, c, *space), (o, i, *taps), (out_n, out_c, *out_space) = dimension_numbers
     rank = image.ndim
     nhwc, hwio = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
-    result = None
-    if backward and n > c:  # A weight's gradient swaps the batch and the channels.
+    result, sharding = None, params["out_sharding"]
+    is_sharded = any(any(jax.typeof(operand).sharding.spec) for operand in (image, kernel))
+    if backward and n > c and not is_sharded:  # A weight's gradient swaps batch and channels.
         x, cotangent = image.transpose(c, *space, n), kernel.transpose(i, *taps, o)
         result = _weight_gradient(x, cotangent, params)
     if result is None:
+        if sharding is not None:
+            spec = [*sharding.spec, *[None] * rank]
+            sharding = sharding.update(spec=jax.P(*(spec[d] for d in (out_n, *out_space, out_c))))
         image, padding = _cropped(image.transpose(n, *space, c), params)
         result = lax.conv_general_dilated_p.bind(
             image,
             kernel.transpose(*taps, i, o),
             dimension_numbers=lax.ConvDimensionNumbers(nhwc, hwio, nhwc),
-            **{**params, "padding": padding, "out_sharding": None},
+            **{**params, "padding": padding, "out_sharding": sharding},
         )
     return result.transpose(np.argsort([out_n, *out_space, out_c]))
 

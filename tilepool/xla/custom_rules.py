@@ -8,11 +8,39 @@ import jax.numpy as jnp
 from jax import Array
 
 from tilepool.xla.equations import Kind, kind_of
-from tilepool.xla.internals import ClosedJaxpr, JaxprEqn, ShapedArray
+from tilepool.xla.internals import ClosedJaxpr, Jaxpr, JaxprEqn, ShapedArray, dce_jaxpr, jaxpr_as_fun
+from tilepool.xla.jaxprs import inner_jaxprs, opened
 
 
 def _is_inexact(aval: Any) -> bool:
     return isinstance(aval, ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def _has_custom_rules(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
+    return any(
+        kind_of(eqn) in (Kind.CUSTOM_JVP, Kind.CUSTOM_VJP)
+        or any(map(_has_custom_rules, inner_jaxprs(eqn.params)))
+        for eqn in opened(jaxpr)[0].eqns
+    )
+
+
+def as_differentiated(jaxpr: ClosedJaxpr, moving: Sequence[int]) -> ClosedJaxpr:
+    """What `jaxpr` computes while its `moving` inputs have tangents.
+
+    Custom rules then give the values too, and a higher derivative goes through their code.
+    """
+    if not (moving and _has_custom_rules(jaxpr)):
+        return jaxpr
+
+    def values(*inputs: Array) -> Sequence[Array]:
+        def of_moving(some: dict[int, Array]) -> Sequence[Array]:
+            return jaxpr_as_fun(jaxpr)(*(some.get(i, x) for i, x in enumerate(inputs)))
+
+        return jax.linearize(of_moving, {i: inputs[i] for i in moving})[0]
+
+    traced, consts = opened(jax.make_jaxpr(values)(*jaxpr.in_avals))
+    used, _ = dce_jaxpr(traced, [True] * len(traced.outvars), instantiate=True)
+    return ClosedJaxpr(used, consts)
 
 
 class CustomRule:

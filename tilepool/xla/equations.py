@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from tilepool.xla.internals import ClosedJaxpr, Jaxpr, JaxprEqn
+from tilepool.xla.internals import ClosedJaxpr, Jaxpr, JaxprEqn, ShapedArray
 from tilepool.xla.jaxprs import inner_jaxprs, opened
 
 # Each only calls its one jaxpr.
@@ -79,6 +79,12 @@ def has_effects(eqn: JaxprEqn) -> bool:
     """Whether it must run exactly once. Using a named axis counts as an effect only to JAX."""
     effects = [effect for effect in eqn.effects if type(effect).__name__ != "NamedAxisEffect"]
     return bool(effects) or getattr(eqn.primitive, "ref_primitive", False)
+
+
+def uses_references(jaxpr: ClosedJaxpr) -> bool:
+    """Whether it is given a `jax.Ref`, or makes one."""
+    makes_one = any(type(effect).__name__ == "InternalMutableArrayEffect" for effect in jaxpr.effects)
+    return makes_one or not all(isinstance(aval, ShapedArray) for aval in jaxpr.in_avals)
 
 
 class ScanLayout(NamedTuple):

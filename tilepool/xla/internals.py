@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Va
 from jax.extend.random import threefry2x32_p
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters.ad import Zero, instantiate_zeros, is_undefined_primal, zeros_like_aval
+from jax.interpreters.partial_eval import dce_jaxpr
 
 __all__ = [
     "ClosedJaxpr",
@@ -20,6 +21,7 @@ __all__ = [
     "ShapedArray",
     "Var",
     "Zero",
+    "dce_jaxpr",
     "eval_jaxpr",
     "instantiate_zeros",
     "is_undefined_primal",

@@ -78,7 +78,9 @@ def _jaxpr_fingerprint(jaxpr: Jaxpr, consts: list[Any]) -> Hashable:
             for atom in atoms
         )
 
-    equations = tuple((e.primitive, atoms(e.invars), fingerprint(e.params)) for e in jaxpr.eqns)
+    equations = tuple(
+        (e.primitive, atoms(e.invars), fingerprint(e.params), e.ctx) for e in jaxpr.eqns
+    )
     return tuple(var.aval for var in inputs), fingerprint(consts), equations, atoms(jaxpr.outvars)
 
 

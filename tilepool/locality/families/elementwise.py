@@ -131,7 +131,6 @@ _OTHERS = [
     "threefry4x32",
     "random_clone",
     "random_fold_in",
-    "random_gamma",
     "random_gamma_grad",
     "random_seed",
     "random_unwrap",
@@ -169,9 +168,11 @@ def _fft(node: Node) -> Iterable[Path]:
     return kept(node, but=range(rank - len(node.params["fft_lengths"]), rank))
 
 
-@rule("random_split")
+@rule("random_split", "random_gamma")
 def _keys(node: Node) -> Iterable[Path]:
-    return kept(node)
+    """Along an axis that the keys lack, each is split by the length of the whole."""
+    keys = node.inputs[0].shape
+    return (path for path in kept(node) if keys[path.dim : path.dim + 1] not in ((), (1,)))
 
 
 # How many trailing axes of its first operand each works on. The others are a batch.

@@ -156,8 +156,8 @@ def _gather_from_a_window(site: Site) -> Sequence[Array]:
         for (number, dim, *_), a in windowed:
             inside = entries[number].clip(0, source.shape[dim] - sizes[dim])
             local = (inside - source.start(a)).clip(0, x.shape[dim] - sizes[dim])
-            fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-            entries[number] = jnp.where(inside == entries[number], local, -1) if fills else local
+            # An index out of range stays so, for the mode to deal with.
+            entries[number] = local + (entries[number] - inside)
         indices = jnp.stack(entries, -1)
     promises = {"unique_indices": False, "indices_are_sorted": False}
     return site.node.run(x, indices, slice_sizes=sizes, **promises)
@@ -196,22 +196,24 @@ def _scatter(node: Node) -> Iterable[Path]:
         yield from (Path(1, index_dim, reduced(index_dim)), Path(2, update_dim, reduced(index_dim)))
 
 
-@emitter(*SCATTERS)
-def scatter_into_a_window(site: Site, target: Array | None = None) -> Sequence[Array]:
-    """Updates that the tile does not need are sent out of range, where they are dropped."""
-    node, (own, _, updates), place = site.node, site.arrays[:3], site.operands[0]
+def scattered_to(site: Site) -> Array:
+    """The indices in a tile. Updates that it does not need go out of range, to be dropped."""
+    node, place = site.node, site.operands[0]
     numbers, entries = node.params["dimension_numbers"], _entries(site)
     if node.params["mode"] == lax.GatherScatterMode.CLIP:
         lengths = iter(node.inputs[2].shape[dim] for dim in numbers.update_window_dims)
         dropped = [*numbers.inserted_window_dims, *numbers.operand_batching_dims]
-        block = [1 if dim in dropped else next(lengths) for dim in range(own.ndim)]
+        block = [1 if dim in dropped else next(lengths) for dim in range(len(place.shape))]
         pairs = zip(entries, numbers.scatter_dims_to_operand_dims, strict=True)
         entries = [entry.clip(0, place.shape[dim] - block[dim]) for entry, dim in pairs]
     for component in _components(node):
         if (a := place.axis_on(component.dim)) is not None:
             entries[component.number] -= place.start(a)
-    indices = site.operands[1].masked(jnp.stack(entries, -1), -1)
+    return site.operands[1].masked(jnp.stack(entries, -1), -1)
+
+
+@emitter(*SCATTERS)
+def scatter_into_a_window(site: Site) -> Sequence[Array]:
+    target, _, *updates = site.arrays
     options = {"mode": lax.GatherScatterMode.FILL_OR_DROP, "indices_are_sorted": False}
-    return node.run(
-        own if target is None else target, indices, updates, *site.arrays[3:], **options
-    )
+    return site.node.run(target, scattered_to(site), *updates, **options)

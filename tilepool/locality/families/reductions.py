@@ -1,5 +1,6 @@
 """Reductions over the image: each tile reduces what it owns, and the parts are combined."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -9,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from tilepool.arrays import MAX, MIN, along
 from tilepool.graph.nodes import Node
 from tilepool.graph.pooling import first_extreme
-from tilepool.locality.families.indexing import scatter_into_a_window
+from tilepool.locality.families.indexing import scatter_into_a_window, scattered_to
 from tilepool.locality.rules import Path, Site, kept, others, reduced, rule
 
 
@@ -44,6 +46,7 @@ _SIMPLE: dict[str, tuple[Callable[..., Array], Callable[[np.dtype], Any]]] = {
     "reduce_xor": (lax.reduce_xor, lambda dtype: 0),
     "reduce_and": (lax.reduce_and, lambda dtype: ~np.zeros((), dtype)),
 }
+_EXTREMES = {"scatter-max": "reduce_max", "scatter-min": "reduce_min"}
 
 
 @rule(*_SIMPLE, "argmax", "argmin", "moments", "reduce")
@@ -105,7 +108,7 @@ def _extreme_part(site: Site) -> list[Array]:
 
 
 def _extreme_whole(node: Node, parts: Array, ties: Array) -> list[Array]:
-    reduce = functools.partial(_SIMPLE[node.name][0], axes=(0,))
+    reduce = functools.partial(_SIMPLE[_EXTREMES.get(node.name, node.name)][0], axes=(0,))
     return [_shared_among_ties(reduce, parts, ties) if node.outputs[0].inexact else reduce(parts)]
 
 
@@ -172,6 +175,14 @@ def _winner_whole(node: Node, values: Array, labels: Array) -> list[Array]:
     return [(value if node.name == "winner" else label)[0].astype(node.outputs[0].dtype)]
 
 
+def _ranks(values: Array) -> Array:
+    """In the order of `lax.top_k`, which unlike `lax.sort` heeds the sign of a zero or a NaN."""
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return values
+    bits = lax.stop_gradient(values).view(f"i{values.dtype.itemsize}")
+    return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+
+
 def _best(values: Array, labels: Array, k: int, dim: int) -> list[Array]:
     """The `k` largest values, the least label first among equals. A negative label is absent."""
     ends = [(0, max(0, k - n) if i == dim else 0, 0) for i, n in enumerate(values.shape)]
@@ -179,7 +190,7 @@ def _best(values: Array, labels: Array, k: int, dim: int) -> list[Array]:
         lax.pad(values, np.zeros((), values.dtype), ends),
         lax.pad(labels, np.int32(-1), ends),
     )
-    _, values, negated = lax.sort((labels >= 0, values, -labels), dim, num_keys=3)
+    *_, negated, values = lax.sort((labels >= 0, _ranks(values), -labels, values), dim, num_keys=3)
     return [lax.slice_in_dim(jnp.flip(array, dim), 0, k, axis=dim) for array in (values, -negated)]
 
 
@@ -210,25 +221,45 @@ def _sum_whole(node: Node, parts: Array) -> list[Array]:
     return [parts.sum(0).astype(node.outputs[0].dtype)]
 
 
-def _added_part(site: Site) -> Sequence[Array]:
+def _sum_part(site: Site) -> list[Array]:
+    (x,) = site.arrays
+    return _simple_part(dataclasses.replace(site, arrays=[x.astype(_wide(x.dtype))]))
+
+
+def _is_first(site: Site) -> Array:
+    return functools.reduce(jnp.logical_and, [site.result.index[a] == 0 for a in site.reduced_axes])
+
+
+def _scattered_part(site: Site, identity: ArrayLike = 0) -> Sequence[Array]:
     """Only the first tile starts from the table that was given."""
-    is_first = functools.reduce(
-        jnp.logical_and, [site.result.index[a] == 0 for a in site.reduced_axes]
-    )
-    table = site.arrays[0]
-    return scatter_into_a_window(site, jnp.where(is_first, table, np.zeros((), table.dtype)))
+    table, *rest = site.arrays
+    table = jnp.where(_is_first(site), table, np.array(identity, table.dtype))
+    return scatter_into_a_window(dataclasses.replace(site, arrays=[table, *rest]))
+
+
+def _scattered_extreme_part(site: Site) -> list[Array]:
+    (table, _, updates), node = site.arrays, site.node
+    (extreme,) = _scattered_part(site, _SIMPLE[_EXTREMES[node.name]][1](table.dtype))
+    if not node.outputs[0].inexact:
+        return [extreme, extreme]
+
+    def added(terms: Array) -> Array:
+        zeros, numbers = jnp.zeros_like(table, terms.dtype), node.params["dimension_numbers"]
+        return lax.scatter_add(zeros, scattered_to(site), terms, numbers, mode="drop")
+
+    (to_beat,) = jax.linear_transpose(added, updates)(lax.stop_gradient(extreme))
+    ties = added((updates == to_beat).astype(np.int32)) + (_is_first(site) & (table == extreme))
+    return [extreme, ties.astype(np.float32)]
 
 
 REDUCERS: dict[str, Reducer] = {
     **dict.fromkeys(_SIMPLE, Reducer(_simple_part, _simple_whole)),
-    "reduce_sum": Reducer(_simple_part, _simple_whole, additive=True),
-    **dict.fromkeys(["reduce_max", "reduce_min"], Reducer(_extreme_part, _extreme_whole, 2)),
+    "reduce_sum": Reducer(_sum_part, _sum_whole, additive=True),
+    **dict.fromkeys(_EXTREMES.values(), Reducer(_extreme_part, _extreme_whole, 2)),
     **dict.fromkeys(["argmax", "argmin", "winner"], Reducer(_winner_part, _winner_whole, 2)),
-    **dict.fromkeys(
-        ["scatter-add", "scatter-sub"], Reducer(_added_part, _sum_whole, additive=True)
-    ),
-    "scatter-max": Reducer(scatter_into_a_window, lambda node, parts: [parts.max(0)]),
-    "scatter-min": Reducer(scatter_into_a_window, lambda node, parts: [parts.min(0)]),
+    "scatter-add": Reducer(_scattered_part, _sum_whole, additive=True),
+    "scatter-sub": Reducer(_scattered_part, _sum_whole, additive=True),
+    **dict.fromkeys(_EXTREMES, Reducer(_scattered_extreme_part, _extreme_whole, 2)),
     "dot_general": Reducer(_dot_part, _sum_whole, additive=True),
     "moments": Reducer(_moments_part, _moments_whole, 3),
     "top_k": Reducer(_top_part, _top_whole, 2),

@@ -19,6 +19,7 @@ _GROWTH = 1.12  # From one count of tiles to the next that is tried.
 _WORK_PER_TILE = 2e5
 _POSITIONS_PER_ROW = 16
 _ELEMENTS_OF_PARTIAL_SUMS = 2**18
+_COPIES_ON_A_MESH = 4  # To piece a window together from a shard and its two margins.
 
 
 class Estimate(NamedTuple):
@@ -142,6 +143,9 @@ class Grids:
         # Short rows make kernels slow, so of two equal grids the one that cuts the front wins.
         rows_cost = _POSITIONS_PER_ROW * (counts[-1] - 1) / self.stage.outline.axes[-1].length
         memory = self._footprint.peak(held, whole * (not self.limits.streamed))
+        if self.limits.devices > 1:
+            copies = _COPIES_ON_A_MESH * (1 + self.limits.gradient)
+            memory += copies * self._footprint.at_the_ends(held, whole)
         other = sum(float(axis.exchanged) for axis in chosen) + self._partial_bytes(counts)
         return Estimate(
             counts, work, work * (1 + rows_cost) + tiles * _WORK_PER_TILE, memory, other

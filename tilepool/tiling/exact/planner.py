@@ -131,18 +131,26 @@ class Planner:
     def _arrivals(
         self, ways: Mapping[int, Sequence[Way]], cut: Cut, budget: Budget, most: float
     ) -> Iterator[Way]:
-        """Those that cost less than `most`. Ever longer stages are tried until they stop paying."""
-        best, failures = math.inf, 0
-        for start in (start for start in reversed(ways) if ways[start]):
+        """Those that cost less than `most`.
+
+        Ever longer stages are tried until they stop paying, and then only those that start with
+        less in store.
+        """
+        best, failures, lightest = math.inf, 0, math.inf
+        for start in reversed(ways):
             least = self._work_before[cut.position] - self._work_before[start] + self._stage_cost
-            hopeful = (way for way in ways[start] if way.cost + least < most)
+            heaviest = lightest if failures >= _PATIENCE else math.inf
+            hopeful = [
+                way
+                for way in ways[start]
+                if way.cost + least < most and self._bytes(way.stored) < heaviest
+            ]
             found = [new for way in hopeful for new in self._extended(way, start, cut, budget)]
             yield from (way for way in found if way.cost < most)
             outlook = min((self._outlook(way, cut.position) for way in found), default=math.inf)
-            failures = failures + 1 if outlook >= best < math.inf else 0
+            failures = failures + bool(ways[start]) if outlook >= best < math.inf else 0
             best = min(best, outlook)
-            if failures == _PATIENCE:
-                return
+            lightest = min([lightest, *(self._bytes(way.stored) for way in hopeful)])
 
     def _extended(self, way: Way, start: int, cut: Cut, budget: Budget) -> Iterator[Way]:
         for stored in self._worth_trying(way, start, cut, budget):

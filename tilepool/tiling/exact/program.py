@@ -28,6 +28,7 @@ from tilepool.tiling.exact.plans import Decisions, Plan, Problem
 from tilepool.tiling.limits import Limits
 from tilepool.xla.binding import evaluate
 from tilepool.xla.eager import compile_once
+from tilepool.xla.equations import uses_references
 from tilepool.xla.expansions import jvp_through, transpose_through
 from tilepool.xla.internals import ClosedJaxpr, Primitive, ShapedArray, lower_as, teach_transforms
 from tilepool.xla.jaxprs import fingerprint
@@ -129,7 +130,7 @@ def tile_exactly(jaxpr: ClosedJaxpr, request: Request, inputs: Sequence[Array]) 
     """`jaxpr` may close over anything."""
     jaxpr, constants = with_constants_hoisted(jaxpr, request.images)
     operands = [*inputs, *constants]
-    if not all(isinstance(aval, ShapedArray) for aval in jaxpr.in_avals):
+    if uses_references(jaxpr):
         # A mutable reference cannot pass through a primitive, so this may yet be differentiated.
         return _expanded(*operands, jaxpr=jaxpr, request=_for_a_gradient(request))
     return exact_p.bind(*operands, jaxpr=jaxpr, request=request)

@@ -1,0 +1,160 @@
+"""`memory=`: what it accepts, that XLA keeps to it, and what it says when it cannot be kept."""
+
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tilepool as tp
+from tests.helpers import assert_close, assert_same_both_ways, convolve, noise, working_memory
+from tests.tiling.layers import EVERY_LAYER
+from tilepool.tiling.exact.plans import Problem
+
+X = noise(1, 96, 80, 2)
+MIB = 2**20
+
+
+def image(*lengths, dtype=np.float32):
+    return jax.ShapeDtypeStruct((1, *lengths, 2), dtype)
+
+
+def block(x, seed=0):
+    x = convolve(x, seed=seed)
+    return nn.gelu((x - x.mean((1, 2), keepdims=True)) / x.std((1, 2), keepdims=True))
+
+
+def unet(x):
+    skip = block(convolve(x.repeat(8, -1)))
+    deep = block(block(tp.max_pool(skip, (2, 2)), 1), 2)
+    return block(skip + deep.repeat(2, 1).repeat(2, 2), 3)[..., :2]
+
+
+def residual(x):
+    x = x.repeat(16, -1)
+    for seed in range(6):
+        x += convolve(nn.relu(convolve(x, seed=seed)), seed=seed + 9) / 3
+    return x[..., :2]
+
+
+def around(name):
+    def net(x):
+        wide = convolve(x.repeat(4, -1))
+        return EVERY_LAYER[name](wide.reshape(*x.shape[:-1], 4, 2).sum(-2)).mean()
+
+    return net
+
+
+NETS = {"unet": unet, "residual": residual}
+NETS |= {name: around(name) for name in ["dropout", "median", "odd ratio", "top_k", "unpooled"]}
+
+
+def loss_of(fn):
+    return lambda x: jnp.sin(fn(x).astype(np.float32)).mean()
+
+
+@pytest.mark.parametrize("memory", [2**24, 2.0**24, np.int64(2**24), "16MiB", " 16 mib ", "16.777216MB"])
+def test_a_budget_is_bytes_or_a_size_as_people_write_it(memory):
+    plan = tp.plan_tiles(residual, image(512, 512), memory=memory)
+    assert plan == tp.plan_tiles(residual, image(512, 512), memory=2**24)
+    assert 2**23 < plan.memory <= 2**24
+
+
+@pytest.mark.parametrize("memory", ["lots", "4 GiBs", "", -1, 0, float("nan"), True, (4,)])
+def test_a_malformed_budget_is_shown_one_that_works(memory):
+    with pytest.raises((TypeError, ValueError), match='"4GiB"'):
+        tp.tile_subnet(convolve, memory=memory)
+
+
+def test_one_of_memory_and_tile_shape_is_needed():
+    with pytest.raises(TypeError, match=r'memory="4GiB".*tile_shape=\(512, 512\)'):
+        tp.tile_subnet(convolve)
+    with pytest.raises(TypeError, match="write memory='4GiB'"):
+        tp.tile_subnet(convolve, "4GiB")
+    with pytest.raises(TypeError, match="tile_shape is needed"):
+        tp.tile_subnet(convolve, stitch=tp.Blend(), memory="4GiB")
+
+
+@pytest.mark.filterwarnings("ignore:This tiling")
+@pytest.mark.parametrize("stitch", [(), ((32, 32), tp.Blend())], ids=["exact", "blend"])
+def test_a_budget_that_is_too_small_is_told_one_that_works(stitch):
+    with pytest.raises(ValueError, match="too little") as caught:
+        tp.tile_subnet(residual, *stitch, memory=1000)(X)
+    least = re.findall(r'memory="(.*?)"', str(caught.value))[-1]
+    assert jax.eval_shape(tp.tile_subnet(residual, *stitch, memory=least), X).shape == X.shape
+
+
+def test_a_dear_plan_warns_at_the_users_line_with_a_budget_that_is_cheap():
+    with pytest.warns(UserWarning, match=r"does \d+ times") as caught:
+        tp.plan_tiles(unet, image(1024, 1024), memory="1.2MiB")
+    assert caught[0].filename == __file__
+    better = re.search(r'memory="(.*?)"', str(caught[0].message))[1]
+    assert tp.plan_tiles(unet, image(1024, 1024), memory=better).overhead < 2
+
+
+def test_a_net_that_fits_is_not_tiled():
+    tiled = tp.tile_subnet(unet, memory="1GiB")
+    assert tp.plan_tiles(unet, X, memory="1GiB").overhead == 1
+    assert "while" not in jax.jit(tiled).lower(X).as_text()
+
+
+def test_tiles_are_as_short_as_their_number_allows():
+    plan = tp.plan_tiles(convolve, image(512), (256,))
+    assert (plan.grid_shape, plan.tile_shape) == ((3,), (172,))
+
+
+def test_more_memory_stores_more_and_recomputes_less():
+    little, much = (tp.plan_tiles(unet, image(1024, 1024), memory=m * MIB) for m in (24, 160))
+    assert much.overhead < 1.3 < little.overhead
+    assert max(s.bytes_stored for s in little.stages) < max(s.bytes_stored for s in much.stages)
+
+
+@pytest.mark.parametrize("name", NETS)
+@pytest.mark.parametrize("gradient", [False, True])
+def test_xla_keeps_to_the_budget(name, gradient):
+    x, budget = image(1500, 1400), (160 if gradient else 48) * MIB
+    tiled = tp.tile_subnet(loss_of(NETS[name]), memory=budget)
+    assert working_memory(jax.grad(tiled) if gradient else tiled, x) <= budget
+
+
+def test_a_batch_under_vmap_shares_the_budget():
+    tiled = jax.vmap(tp.tile_subnet(loss_of(residual), memory=32 * MIB))
+    assert working_memory(tiled, jax.ShapeDtypeStruct((6, 1, 400, 400, 2), "f4")) <= 32 * MIB
+
+
+def test_stages_hold_under_every_transform():
+    def net(x, w):
+        return jnp.sin(block(block(x * w), 1)).sum()
+
+    def transformed(fn):
+        second = jax.jacfwd(jax.grad(fn, 1), 1)
+        pushed = jax.jvp(fn, (X, w), (X, w))
+        return jax.vmap(second, (0, None))(jnp.stack([X, X**2]), w), pushed
+
+    w, tiled = noise(2), tp.tile_subnet(net, memory="600KiB")
+    assert len(tp.plan_tiles(net, X, memory="600KiB", args=[w], gradient=True).stages) > 2
+    assert_close(jax.jit(lambda: transformed(tiled))(), jax.jit(lambda: transformed(net))(), 1e-4)
+
+
+def test_a_net_with_norms_and_skips_is_exact_in_stages():
+    assert_same_both_ways(tp.tile_subnet(unet, memory="3MiB"), unet, X)
+
+
+def test_a_repeated_eager_call_neither_plans_nor_compiles(compilations, monkeypatch):
+    tiled = tp.tile_subnet(lambda x, w: block(x @ w), memory="100KiB")
+    x, first, second = jax.device_put((X, noise(2, 2), noise(2, 2, seed=1)))
+    expected = block(x @ second)
+    tiled(x, first)
+    compilations.clear()
+    monkeypatch.delattr(Problem, "solved")
+    actual = tiled(x, second)
+    assert not compilations
+    assert_close(actual, expected)
+
+
+def test_the_program_does_not_grow_with_the_number_of_tiles():
+    tiled = jax.jit(tp.tile_subnet(block, (32, 32)))
+    few, many = (tiled.lower(image(n, n)).as_text().count("\n") for n in (301, 3001))
+    assert many < 1.2 * few
