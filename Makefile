@@ -2,10 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Published models need older versions of PyTorch and of Hugging Face's libraries than the rest.
+MODELS_VENV ?= $(VENV)-models
 # Without these, page faults dominate the time of every contender with a large output.
 ALLOCATOR = MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_ARENA_MAX=1
 
-.PHONY: demo test peers lint docs examples notebooks bench
+.PHONY: demo test peers lint docs examples notebooks bench bench-models
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/quickstart.py $(if $(IMAGE),"$(IMAGE)")
@@ -13,8 +15,9 @@ demo: $(VENV)/examples.installed
 test: $(VENV)/test.installed
 	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
 
-peers: $(VENV)/test.installed $(VENV)/peers.installed
+peers: $(VENV)/test.installed $(VENV)/peers.installed $(MODELS_VENV)/models.installed
 	$(BIN)/pytest -n auto --maxprocesses 8 tests/peers
+	$(MODELS_VENV)/bin/pytest -n auto --maxprocesses 4 tests/published
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
@@ -33,6 +36,14 @@ notebooks: $(VENV)/examples.installed $(VENV)/docs.installed
 
 bench: $(VENV)/test.installed $(VENV)/examples.installed $(VENV)/peers.installed
 	$(ALLOCATOR) $(BIN)/python -m benchmarks $(ARGS)
+
+bench-models: $(MODELS_VENV)/models.installed
+	$(MODELS_VENV)/bin/python -m benchmarks.models --page docs/models.md
+
+$(MODELS_VENV)/models.installed: pyproject.toml
+	$(PYTHON) -m venv $(MODELS_VENV)
+	$(MODELS_VENV)/bin/python -m pip install --quiet --editable ".[models]"
+	touch $@
 
 $(VENV)/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"

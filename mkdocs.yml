@@ -5,7 +5,9 @@ nav:
   - Home: index.md
   - pooling.md
   - tiling.md
+  - models.md
   - flax.md
+  - pytorch.md
   - scale.md
   - other-libraries.md
   - performance.md

@@ -14,15 +14,23 @@ import pytest
 import tilepool as tp
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PYTORCH_PAGE = ROOT / "docs" / "pytorch.md"  # It needs torchax, so tests/published runs it.
+PAGES = [ROOT / "README.md", *sorted({*(ROOT / "docs").glob("*.md")} - {PYTORCH_PAGE})]
 MODULES = [module.name for module in pkgutil.walk_packages(tp.__path__, "tilepool.")]
+
+
+def run_examples(page):
+    """The names that the page's examples define."""
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    names = {"__name__": "example"}
+    exec(compile("\n".join(blocks), page.name, "exec"), names)
+    return names
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_on_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    exec(compile("\n".join(blocks), page.name, "exec"), {"__name__": "example"})
+    run_examples(page)
 
 
 @pytest.mark.parametrize("name", MODULES)
