@@ -179,8 +179,8 @@ def channels_first(side, channels=3, rank=2):
     return (1, channels, *[side] * rank)
 
 
-def from_applications(build):
-    return Model("Keras", build, (1, 512, 512, 3), (1, 8192, 8192, 3), "1GiB")
+def from_applications(build, memory):
+    return Model("Keras", build, (1, 512, 512, 3), (1, 8192, 8192, 3), memory)
 
 
 MODELS = {
@@ -194,13 +194,13 @@ MODELS = {
     "Stable Diffusion U-Net": Model(
         "diffusers", diffusion_unet, channels_first(48, 4), channels_first(256, 4), "4GiB"
     ),
-    "MobileNetV2": from_applications(mobilenet_v2),
-    "MobileNetV3-Small": from_applications(mobilenet_v3),
-    "EfficientNetV2-B0": from_applications(efficientnet_v2),
-    "ConvNeXt-T": from_applications(convnext),
-    "DenseNet-121": from_applications(densenet),
-    "Xception": from_applications(xception),
-    "Inception-v3": from_applications(inception),
+    "MobileNetV2": from_applications(mobilenet_v2, "512MiB"),
+    "MobileNetV3-Small": from_applications(mobilenet_v3, "256MiB"),
+    "EfficientNetV2-B0": from_applications(efficientnet_v2, "512MiB"),
+    "ConvNeXt-T": from_applications(convnext, "1GiB"),
+    "DenseNet-121": from_applications(densenet, "1GiB"),
+    "Xception": from_applications(xception, "1GiB"),
+    "Inception-v3": from_applications(inception, "1GiB"),
     "SegResNet": Model(
         "MONAI", segresnet, channels_first(48, 1, 3), channels_first(384, 1, 3), "12GiB"
     ),

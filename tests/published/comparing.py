@@ -17,9 +17,10 @@ def with_random_values(weights):
         values, name = noise(*leaf.shape, seed=seed), jax.tree_util.keystr(path[-1:])
         if leaf.ndim > 1:
             is_depthwise = leaf.ndim == 4 and leaf.shape[-1] == 1
-            return values / math.prod(leaf.shape[: -2 if is_depthwise else -1]) ** 0.5
+            fan_in = math.prod(leaf.shape[: -2 if is_depthwise else -1])
+            return values * (2 / fan_in) ** 0.5
         is_factor = any(word in name for word in ("var", "scale", "gamma"))
-        return np.exp(values / 10) if is_factor else values / 10
+        return np.exp(values / 10) if is_factor else values / 100
 
     return tree.unflatten(draw(seed, *pair) for seed, pair in enumerate(leaves))
 

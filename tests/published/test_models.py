@@ -37,7 +37,8 @@ def test_values_equal_the_untiled_ones_in_half_of_the_memory(name):
     assert relative_error(tiled(x, weights), expected) < VALUES_TOLERANCE
     assert used <= memory
     # Random weights can drown the input, and then any tiling would pass.
-    assert relative_error(untiled(2 * x, weights), expected) > 100 * VALUES_TOLERANCE
+    another = 2 * noise(*x.shape, seed=1001)
+    assert relative_error(untiled(another, weights), expected) > 100 * VALUES_TOLERANCE
 
 
 @pytest.mark.parametrize("name", DIFFERENTIATED)
