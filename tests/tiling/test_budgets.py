@@ -87,11 +87,14 @@ def test_a_budget_that_is_too_small_is_told_one_that_works(stitch):
 
 
 def test_a_dear_plan_warns_at_the_users_line_with_a_budget_that_is_cheap():
+    def net(x):
+        return unet(unet(x))
+
     with pytest.warns(UserWarning, match=r"does \d+ times") as caught:
-        tp.plan_tiles(unet, image(1024, 1024), memory="1.2MiB")
+        tp.plan_tiles(net, image(1024, 1024), memory="2MiB")
     assert caught[0].filename == __file__
     better = re.search(r'memory="(.*?)"', str(caught[0].message))[1]
-    assert tp.plan_tiles(unet, image(1024, 1024), memory=better).overhead < 2
+    assert tp.plan_tiles(net, image(1024, 1024), memory=better).overhead < 2
 
 
 def test_a_net_that_fits_is_not_tiled():

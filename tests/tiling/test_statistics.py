@@ -9,7 +9,7 @@ from tests.helpers import assert_close, assert_tiles_exactly, convolve, noise, w
 X = noise(2, 21, 26, 2)
 NETS = {
     "minimum": (lambda x: convolve(x - convolve(x).min((1, 2), keepdims=True)), 2),
-    "variance alone": (lambda x: convolve(x, stride=2).var((1, 2)), 2),
+    "variance alone": (lambda x: convolve(x, stride=2).var((1, 2)), 1),
     "independent": (lambda x: x * convolve(x).max() + x.mean() + jnp.sin(x).sum(), 2),
     "rows": (lambda x: convolve(x - convolve(x).mean(2, keepdims=True)), 2),
     "rows alone": (lambda x: convolve(x).max(1), 1),

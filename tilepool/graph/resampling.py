@@ -61,7 +61,8 @@ def find_band(matrix: Value, axis: int, precision: lax.PrecisionLike) -> Banded 
     # With edge padding there are more positions than inputs, and the outer ones repeat the edge.
     inputs = (rows - (len(positions) - old) // 2).clip(0, old - 1)
     used = weights != 0
-    first = np.where(used, inputs, inputs[-1]).min(0)
+    centres_inside = (centres - (len(positions) - old) // 2).clip(0, old - 1)
+    first = np.where(used.any(0), np.where(used, inputs, old).min(0), centres_inside)
     last = np.where(used, inputs, first).max(0)
     band = np.zeros(((last - first).max() + 1, new), weights.dtype)
     np.add.at(band, ((inputs - first)[used], np.nonzero(used)[1]), weights[used])

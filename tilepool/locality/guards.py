@@ -19,6 +19,8 @@ _HARMLESS = 0.5
 _LAYOUT = "broadcast_in_dim concatenate iota reshape rev slice squeeze stack transpose unstack"
 _SUMS = "banded conv_general_dilated cumsum dot_general reduce_sum reduce_window_sum"
 _TAME = {*TAME, *_LAYOUT.split(), *_SUMS.split(), "reduce_max", "reduce_min"}
+# A mask is wrong in the slack, so a selection would let through the NaNs that it is there to stop.
+_TAME.remove("select_n")
 
 
 def is_tame(site: Site) -> bool:

@@ -22,6 +22,7 @@ from tilepool.loop import frames
 from tilepool.loop.frames import Frame
 from tilepool.xla.convolutions import with_channels_last
 from tilepool.xla.custom_rules import as_differentiated
+from tilepool.xla.dataflow import with_tangents
 from tilepool.xla.eager import compile_once
 from tilepool.xla.fusion import in_a_branch, zeros_after
 from tilepool.xla.internals import (
@@ -167,7 +168,9 @@ def _wide_enough(canvas: Array, route: Route, number: int) -> Array:
 
 def _on_cpu(given: _Arguments, bodies: Sequence[ClosedJaxpr], **params: Any) -> list[Array]:
     # Outside a branch, XLA would clear the canvases of all passes before it starts the first.
-    return in_a_branch(functools.partial(_loop, bodies=with_channels_last(bodies), **params), given)
+    loop = functools.partial(_loop, bodies=with_channels_last(bodies), **params)
+    # But a branch copies what it adds to, and seeds already hold the loop back.
+    return loop(given) if given.seeds else in_a_branch(loop, given)
 
 
 def _on_accelerator(given: _Arguments, types: Sequence[ShapedArray], **params: Any) -> list[Array]:
@@ -210,17 +213,18 @@ def _jvp(primals: Sequence[Any], flat_tangents: Sequence[Any], **params: Any) ->
     given, tangents = (_Arguments.of(flat, params["seeded"]) for flat in (primals, flat_tangents))
     types, handed_on = params["types"], params["handed_on"]
     moving = [i for i, tangent in enumerate(tangents.operands) if type(tangent) is not Zero]
-    inexact = [i for i, t in enumerate(types) if jnp.issubdtype(t.dtype, jnp.inexact)]
+    arguments = [2 + i for i in moving]  # Of the bodies.
+    moved = sorted({i for body in params["bodies"] for i in with_tangents(body, arguments)})
 
     def push(body: ClosedJaxpr, *args: Array) -> Sequence[Array]:
         at, towards = args[: -len(moving)], args[-len(moving) :]
-        return jax.jvp(_partly(body, at, moving, inexact), _pick(at[2:], moving), towards)[1]
+        return jax.jvp(_partly(body, at, moving, moved), _pick(at[2:], moving), towards)[1]
 
     results = [tangents.seeds.get(i, Zero(t.to_tangent_aval())) for i, t in enumerate(types)]
     passed = {i: tangents.operands[i] for i in handed_on}
-    if moving and inexact:
+    if moving and moved:
         routes = [
-            Route(r.grid, r.step, r.reads + _pick(r.reads, moving), _pick(r.writes, inexact))
+            Route(r.grid, r.step, r.reads + _pick(r.reads, moving), _pick(r.writes, moved))
             for r in params["routes"]
         ]
         moving_on = [i for i in handed_on if i in moving]
@@ -228,15 +232,15 @@ def _jvp(primals: Sequence[Any], flat_tangents: Sequence[Any], **params: Any) ->
             routes,
             [functools.partial(push, body) for body in params["bodies"]],
             [*given.operands, *_pick(tangents.operands, moving)],
-            [types[i].shape for i in inexact],
+            [types[i].shape for i in moved],
             rows=given.rows,
             handed_on=[len(given.operands) + moving.index(i) for i in moving_on],
-            seeds=_nonzero(_pick(results, inexact)),
+            seeds=_nonzero(_pick(results, moved)),
         )
-        for i, tangent in zip(inexact, pushed, strict=False):
+        for i, tangent in zip(moved, pushed, strict=False):
             results[i] = tangent
-        passed.update(zip(moving_on, pushed[len(inexact) :], strict=True))
-    bodies = tuple(as_differentiated(body, [2 + i for i in moving]) for body in params["bodies"])
+        passed.update(zip(moving_on, pushed[len(moved) :], strict=True))
+    bodies = tuple(as_differentiated(body, arguments) for body in params["bodies"])
     canvases = sweep_p.bind(*primals, **{**params, "bodies": bodies, "handed_on": ()})
     return [*canvases, *_pick(given.operands, handed_on)], [*results, *passed.values()]
 

@@ -29,16 +29,16 @@ CHEAP = VIEWS | {*TAME} - {"tanh", "logistic", "erf", "erfc", "stored", "sin", "
 _COPIES = {
     "sort": (2, 1),
     "fft": (2, 2),
-    "random_bits": (0, 5),
     "pooling": (2, 2),
     "moments": (2, 0),
 }
 _COPIES |= dict.fromkeys(["winner", "top_k", "argmax", "argmin"], (3, 0))
 _COPIES |= dict.fromkeys(_MOVES, (0, 0))
 _USUAL_COPIES = (1, 0)
-# XLA's buffers are aligned, and leave gaps between them.
-_MARGIN = 1.15
+# XLA's buffers leave gaps between them: allow this much, and one as wide as the largest value.
+_MARGIN = 1.08
 _BYTES_PER_NODE = 256
+_BYTES_PER_DRAW = 32
 
 
 def primal_leaves(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -134,7 +134,9 @@ class Footprint:
             *dict.fromkeys(v for v in reads if v not in self._makers),
         ]
         self._numbers = {source: number for number, source in enumerate(self.sources)}
-        buffers = [*self._values(results), *self._scratch()]
+        values = list(self._values(results))
+        buffers = [*values, *self._scratch()]
+        self._is_value = np.arange(len(buffers)) < len(values)
         columns = np.array(buffers or np.zeros((0, len(_Buffer._fields)))).T
         self._source, self._birth, self._death = columns[[0, 2, 3]].astype(int)
         self._nbytes, self._is_read = columns[1], columns[4].astype(bool)
@@ -153,7 +155,8 @@ class Footprint:
         changes = np.bincount(self._birth, sizes, times) - np.bincount(
             self._death + 1, sizes, times
         )
-        return _MARGIN * changes.cumsum().max() + _BYTES_PER_NODE * len(self._nodes)
+        gap = sizes[self._is_value].max(initial=0)
+        return _MARGIN * changes.cumsum().max() + gap + _BYTES_PER_NODE * len(self._nodes)
 
     def at_the_ends(self, shares: np.ndarray, read_whole: np.ndarray) -> float:
         """The bytes of the windows that a tile reads and gives."""
@@ -211,6 +214,8 @@ class Footprint:
                     yield _Buffer(
                         self._number(value), of_operands * bytes_in_use(value), when, when
                     )
+            if node.name == "random_bits":  # These wait for nothing, so XLA may start all at once.
+                yield _Buffer(time, _BYTES_PER_DRAW * node.outputs[0].size, 0, when)
             results = of_results * sum(map(bytes_in_use, node.outputs))
             yield _Buffer(time, results + _memory_inside(node, self._gradient), when, when)
 

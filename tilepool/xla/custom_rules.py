@@ -4,16 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from tilepool.xla.equations import Kind, kind_of
 from tilepool.xla.internals import ClosedJaxpr, Jaxpr, JaxprEqn, ShapedArray, dce_jaxpr, jaxpr_as_fun
-from tilepool.xla.jaxprs import inner_jaxprs, opened
-
-
-def _is_inexact(aval: Any) -> bool:
-    return isinstance(aval, ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
+from tilepool.xla.jaxprs import inner_jaxprs, is_inexact, opened
 
 
 def _has_custom_rules(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
@@ -50,9 +45,9 @@ class CustomRule:
         self.eqn = eqn
         closed_over = eqn.params.get("num_consts", 0)
         self.moving = [
-            i for i, atom in enumerate(eqn.invars) if i >= closed_over and _is_inexact(atom.aval)
+            i for i, atom in enumerate(eqn.invars) if i >= closed_over and is_inexact(atom.aval)
         ]
-        self.moved = [i for i, var in enumerate(eqn.outvars) if _is_inexact(var.aval)]
+        self.moved = [i for i, var in enumerate(eqn.outvars) if is_inexact(var.aval)]
 
     def pushforward(self) -> ClosedJaxpr:
         """From the operands and their tangents, to the results and theirs."""

@@ -1,11 +1,11 @@
 """Follows labels through a jaxpr, into its calls, branches and loops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, TypeVar
 
-from tilepool.xla.equations import scan_layout
-from tilepool.xla.internals import Jaxpr, JaxprEqn, Literal, Var
-from tilepool.xla.jaxprs import inner_jaxprs, opened
+from tilepool.xla.equations import Kind, body_of, has_effects, kind_of, scan_layout
+from tilepool.xla.internals import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from tilepool.xla.jaxprs import inner_jaxprs, is_inexact, opened
 
 T = TypeVar("T")
 Labels: TypeAlias = list[frozenset[T]]  # One set for each of several values.
@@ -89,3 +89,23 @@ def varying(jaxpr: Jaxpr, on_constant: Callable[[JaxprEqn], None] = lambda _: No
         return union(operands)
 
     return list(map(bool, propagate(jaxpr, [frozenset([True])] * len(jaxpr.invars), rule)))
+
+
+def with_tangents(closed: Jaxpr | ClosedJaxpr, moving: Iterable[int]) -> set[int]:
+    """The results that may have a tangent, if the `moving` arguments do.
+
+    The others must get none, because a zero times an infinite slope is NaN. A custom rule need not
+    follow its function, so it is not looked into.
+    """
+    jaxpr = opened(closed)[0]
+    reached = {jaxpr.invars[i] for i in moving}
+    for eqn in jaxpr.eqns:
+        own = [i for i, atom in enumerate(eqn.invars) if isinstance(atom, Var) and atom in reached]
+        if has_effects(eqn):
+            reached.update(eqn.outvars)
+        elif own and kind_of(eqn) in (Kind.CALL, Kind.CHECKPOINT):
+            reached.update(eqn.outvars[i] for i in with_tangents(body_of(eqn), own))
+        elif own and eqn.primitive.name != "stop_gradient":
+            reached.update(var for var in eqn.outvars if is_inexact(var.aval))
+    results = enumerate(jaxpr.outvars)
+    return {i for i, v in results if isinstance(v, Var) and v in reached and is_inexact(v.aval)}

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tilepool.xla.internals import ClosedJaxpr, Jaxpr, Literal, eval_jaxpr
+from tilepool.xla.internals import ClosedJaxpr, Jaxpr, Literal, ShapedArray, eval_jaxpr
 
 # Made afresh by every trace, and never part of the value that an equation computes.
 _DERIVATIVE_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "transpose")
@@ -14,6 +14,10 @@ _DERIVATIVE_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "tr
 
 def is_jaxpr(value: Any) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
+
+
+def is_inexact(aval: object) -> bool:
+    return isinstance(aval, ShapedArray) and jax.dtypes.issubdtype(aval.dtype, np.inexact)
 
 
 def opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:

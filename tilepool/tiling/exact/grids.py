@@ -48,6 +48,8 @@ class Grids:
             list(primal_leaves(stage.nodes)), stage.targets, limits.gradient
         )
         self.images = [value for value in stage.reads if value.from_image and not value.producer]
+        sources = enumerate(self._footprint.sources)
+        self._resizes = [(i, s) for i, s in sources if isinstance(s, Node) and s.name == "banded"]
         self._tried = [self._probed(a) for a in range(len(stage.placements))]
         self._found: list[Estimate] = []
         self._search = self._smaller_and_smaller()
@@ -143,6 +145,7 @@ class Grids:
         # Short rows make kernels slow, so of two equal grids the one that cuts the front wins.
         rows_cost = _POSITIONS_PER_ROW * (counts[-1] - 1) / self.stage.outline.axes[-1].length
         memory = self._footprint.peak(held, whole * (not self.limits.streamed))
+        memory += self._matrix_bytes([axis.held for axis in chosen])
         if self.limits.devices > 1:
             copies = _COPIES_ON_A_MESH * (1 + self.limits.gradient)
             memory += copies * self._footprint.at_the_ends(held, whole)
@@ -150,6 +153,18 @@ class Grids:
         return Estimate(
             counts, work, work * (1 + rows_cost) + tiles * _WORK_PER_TILE, memory, other
         )
+
+    def _matrix_bytes(self, held: Sequence[np.ndarray]) -> float:
+        """A resize multiplies by a matrix, whose sides are both as long as a window."""
+        total = 0.0
+        for number, node in self._resizes:
+            (x,), (y,), dim = node.inputs, node.outputs, node.params["call"].axis
+            size = x.shape[dim] * y.shape[dim]
+            for axis, shares in zip(self.stage.outline.axes, held, strict=True):
+                if y in axis.placements and axis.placements[y].track.dim == dim + len(y.shape):
+                    size *= shares[number] ** 2
+            total += 4 * size
+        return total
 
     def _partial_bytes(self, counts: Sequence[int]) -> float:
         statistics = {

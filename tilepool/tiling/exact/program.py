@@ -27,10 +27,11 @@ from tilepool.tiling.exact.passes import run_plan
 from tilepool.tiling.exact.plans import Decisions, Plan, Problem
 from tilepool.tiling.limits import Limits
 from tilepool.xla.binding import evaluate
+from tilepool.xla.dataflow import with_tangents
 from tilepool.xla.eager import compile_once
 from tilepool.xla.equations import uses_references
 from tilepool.xla.expansions import jvp_through, transpose_through
-from tilepool.xla.internals import ClosedJaxpr, Primitive, ShapedArray, lower_as, teach_transforms
+from tilepool.xla.internals import ClosedJaxpr, Primitive, ShapedArray, Zero, lower_as, teach_transforms
 from tilepool.xla.jaxprs import fingerprint
 
 
@@ -162,6 +163,15 @@ def _for_derivatives(jaxpr: ClosedJaxpr, request: Request) -> Callable[..., list
     return functools.partial(_expanded, jaxpr=jaxpr, request=_for_a_gradient(request))
 
 
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array | Zero], jaxpr: ClosedJaxpr, request: Request
+) -> tuple[list[Array], list[Array | Zero]]:
+    results, pushed = jvp_through(_for_derivatives(jaxpr, request), primals, tangents)
+    moved = with_tangents(jaxpr, (i for i, t in enumerate(tangents) if type(t) is not Zero))
+    zeros = (Zero(jax.typeof(result).to_tangent_aval()) for result in results)
+    return results, [pushed[i] if i in moved else zero for i, zero in enumerate(zeros)]
+
+
 def _batch(
     axis: Any,
     operands: Sequence[Array],
@@ -215,9 +225,7 @@ exact_p.is_high = lambda *types, **params: False  # type: ignore[method-assign] 
 lower_as(exact_p, _expanded)
 teach_transforms(
     exact_p,
-    jvp=lambda primals, tangents, **params: jvp_through(
-        _for_derivatives(**params), primals, tangents
-    ),
+    jvp=_jvp,
     transpose=lambda cotangents, *xs, **params: transpose_through(
         _for_derivatives(**params), cotangents, xs
     ),
