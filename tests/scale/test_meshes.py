@@ -118,7 +118,9 @@ def test_exact_tiling_reads_beyond_the_next_shard():
 
 
 def convolved(x, kernel):
-    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+    return jax.lax.conv_general_dilated(
+        x, kernel, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
+    )
 
 
 @pytest.mark.parametrize("stitch", STITCHES)
@@ -138,7 +140,9 @@ def test_weights_that_live_on_the_mesh_are_trained(stitch, closed_over, spec, me
     x, kernel, step = noise(2, 48, 20, 2), noise(3, 3, 2, 2), jax.jit(trained, static_argnums=2)
     expected = step(x, kernel, None)
     with jax.set_mesh(mesh_of("explicit", batch=2, rows=2)):
-        assert_close(step(jax.device_put(x, spec), jax.device_put(kernel, P()), mesh_axis), expected)
+        assert_close(
+            step(jax.device_put(x, spec), jax.device_put(kernel, P()), mesh_axis), expected
+        )
 
 
 @pytest.mark.parametrize("height", [2048, 2044])

@@ -106,7 +106,9 @@ def shifted_windows(x):
     x = whole_blocks(x, 4)
     cells = jnp.roll(x, -2, 1).reshape(len(x), -1, 4, *x.shape[2:])
     last = rows(x, jnp.arange(x.shape[1]) >= x.shape[1] - 2).reshape(-1, 4, *[1] * (x.ndim - 2))
-    scores = jnp.where(last[:, :, None] == last[:, None], cells[:, :, :, None] * cells[:, :, None], -9)
+    scores = jnp.where(
+        last[:, :, None] == last[:, None], cells[:, :, :, None] * cells[:, :, None], -9
+    )
     return jnp.roll((nn.softmax(scores, 3) * cells[:, :, None]).sum(3).reshape(x.shape), 2, 1)
 
 
@@ -164,14 +166,23 @@ LOCAL = {
     "nearest, with ties": lambda x: resized(whole_blocks(x, 2), 0.5, "nearest"),
     "antialiased": lambda x: resized(x, 0.45, "linear"),
     "odd ratio": lambda x: resized_to(x, [2 * n + 1 for n in x.shape[1:-1]], "lanczos3"),
-    "edges repeated": lambda x: resized_to(x, [n + 7 for n in x.shape[1:-1]], "cubic-pytorch", antialias=False),
-    "translated": lambda x: jax.image.scale_and_translate(x, x.shape, (1,), jnp.array([1.2]), jnp.array([-2.5]), "cubic"),
+    "edges repeated": lambda x: resized_to(
+        x, [n + 7 for n in x.shape[1:-1]], "cubic-pytorch", antialias=False
+    ),
+    "translated": lambda x: jax.image.scale_and_translate(
+        x, x.shape, (1,), jnp.array([1.2]), jnp.array([-2.5]), "cubic"
+    ),
     "aligned corners": aligned_corners,
     "frames": lambda x: jnp.fft.rfft(frames(x), axis=2).real.sum(2),
     "overlap and add": overlap_added,
     "warp": warped,
     "out of range": lambda x: x.at[:, jnp.arange(x.shape[1]) + 2].get(mode="fill", fill_value=3),
-    "blocks": lambda x: whole_blocks(x, 3).reshape(len(x), -1, 3, *[n // 3 * 3 for n in x.shape[2:-1]], 2)[:, :, ::-1].cumsum(2).mean(2),
+    "blocks": lambda x: (
+        whole_blocks(x, 3)
+        .reshape(len(x), -1, 3, *[n // 3 * 3 for n in x.shape[2:-1]], 2)[:, :, ::-1]
+        .cumsum(2)
+        .mean(2)
+    ),
     "flattened": lambda x: jnp.sin(tokens(x) @ noise(2, 2)).reshape(x.shape),
     "shifted windows": shifted_windows,
     "coordinates": lambda x: x + jnp.sin(rows(x, jnp.arange(x.shape[1]))),
@@ -181,14 +192,18 @@ LOCAL = {
     "dropout": lambda x: nn.Dropout(0.3, deterministic=False).apply({}, x, rngs={"dropout": KEY}),
     "read past the end": lambda x: x[:, jnp.arange(x.shape[1]) + 2],
     "bytes of noise": lambda x: x + jax.random.bits(KEY, x.shape, np.uint8) / 99,
-    "noise for each example": lambda x: x + jax.vmap(lambda key: jax.random.normal(key, x.shape[1:]))(jax.random.split(KEY, len(x))),
+    "noise for each example": lambda x: (
+        x + jax.vmap(lambda key: jax.random.normal(key, x.shape[1:]))(jax.random.split(KEY, len(x)))
+    ),
     "wrap": lambda x: convolve(padded(convolve(padded(x, "wrap", 1, 1), padding="VALID"), "wrap")),
     "roll": lambda x: x * jnp.roll(convolve(x), 3, space(x)),
     "flip": lambda x: x + convolve(jnp.flip(x, space(x))),
     "interior set": lambda x: x.at[:, 1:-1].set(x[:, 2:] - x[:, :-2]),
     "border marked": lambda x: x.at[:, 0].set(0).at[:, -1].add(1),
     "every other set": lambda x: x.at[:, ::2].multiply(2),
-    "updated slice": lambda x: lax.dynamic_update_slice_in_dim(x, lax.dynamic_slice_in_dim(x, 1, 5, 1), 2, 1),
+    "updated slice": lambda x: lax.dynamic_update_slice_in_dim(
+        x, lax.dynamic_slice_in_dim(x, 1, 5, 1), 2, 1
+    ),
     "jnp.gradient": lambda x: jnp.gradient(x, axis=1),
     "joined": lambda x: jnp.concatenate([convolve(x), jnp.sin(x)], 1),
     "halves": lambda x: jnp.subtract(*jnp.split(whole_blocks(x, 2), 2, 1)),
@@ -237,7 +252,9 @@ SUMMING = {
     "cond": lambda x: lax.cond(x[(0,) * x.ndim] > 0, convolve, lambda x: jnp.log(x * 0 + 2), x),
     "softmax": lambda x: 99 * nn.softmax(convolve(x), space(x)),
     "whole window": lambda x: spread(x, tp.avg_pool(x, x.shape[1:-1])),
-    "whole window of Flax's": lambda x: x - nn.max_pool(jnp.round(x), x.shape[1:-1]) * nn.max_pool(x, x.shape[1:-1]),
+    "whole window of Flax's": lambda x: (
+        x - nn.max_pool(jnp.round(x), x.shape[1:-1]) * nn.max_pool(x, x.shape[1:-1])
+    ),
     "few bins": lambda x: x * tp.adaptive_avg_pool(x, each(x, 3)).max(),
     "einsum": across_channels,
     "vdot": lambda x: x * jnp.vdot(x, convolve(x)) / x.size,
@@ -245,12 +262,18 @@ SUMMING = {
     "bincount": lambda x: x * jnp.bincount((x > 0).astype(int).ravel(), length=2) / x.size,
     "histogram": lambda x: x * jnp.histogram(x, 3, (-1, 1))[0][1] / x.size,
     "segment maximum": lambda x: x * jax.ops.segment_max(x.ravel(), (x > 0).astype(int).ravel(), 2),
-    "tied segments": lambda x: x * jnp.ones(3).at[(x > 0).astype(int)].max(x.clip(-0.5, 0.5) + 0.5).sum(),
+    "tied segments": lambda x: (
+        x * jnp.ones(3).at[(x > 0).astype(int)].max(x.clip(-0.5, 0.5) + 0.5).sum()
+    ),
     "complex maximum": lambda x: x * lax.stop_gradient(jnp.round(x) + 1j * x).max().imag,
     "argmax": lambda x: x + jnp.round(x).argmax() / x.size,
-    "top_k": lambda x: x * (top := lax.top_k(tokens(x)[..., 0], 3))[0].sum() + top[1].sum() / x.size,
+    "top_k": lambda x: (
+        x * (top := lax.top_k(tokens(x)[..., 0], 3))[0].sum() + top[1].sum() / x.size
+    ),
     "mean in a branch": lambda x: lax.cond(x.max() > 0, lambda: x - x.mean(), lambda: jnp.log(-x)),
-    "mean in a reducer": lambda x: tp.pool(lambda v, axis: abs(v - x.mean()).sum(axis), x, each(x, 2)),
+    "mean in a reducer": lambda x: tp.pool(
+        lambda v, axis: abs(v - x.mean()).sum(axis), x, each(x, 2)
+    ),
 }
 
 
@@ -272,11 +295,20 @@ GLOBAL = {
     "percentile": (lambda x: x - jnp.percentile(x, 30), "sort in percentile at"),
     "recurrence": (recurrent, "scan at .* is not known to be local"),
     "moving warp": (lambda x: jnp.take_along_axis(x, (9 * abs(x)).astype(int) % 7, 1), "gather in"),
-    "clipped gradient": (with_backward(lambda g, x: g.clip(-0.1, 0.1)), "For the gradient, the custom"),
+    "clipped gradient": (
+        with_backward(lambda g, x: g.clip(-0.1, 0.1)),
+        "For the gradient, the custom",
+    ),
     "offset gradient": (with_backward(lambda g, x: g + 0.1 * x), "For the gradient, the custom"),
     "centred gradient": (with_backward(lambda g, x: g - g.mean()), "For the gradient, the custom"),
     "gamma": (lambda x: x * jax.random.beta(KEY, 2.0, 2.0, x.shape), "random_gamma in"),
-    "8-bit gradient": (with_backward(lambda g, x: lax.reduce_precision(g, 4, 1)), "For the gradient, the custom"),
-    "rounded gradient": (with_backward(lambda g, x: (4 * g).astype(int) / 4), "For the gradient, the custom"),
+    "8-bit gradient": (
+        with_backward(lambda g, x: lax.reduce_precision(g, 4, 1)),
+        "For the gradient, the custom",
+    ),
+    "rounded gradient": (
+        with_backward(lambda g, x: (4 * g).astype(int) / 4),
+        "For the gradient, the custom",
+    ),
 }
 EVERY_LAYER = {**LOCAL, **SUMMING, **{name: layer for name, (layer, _) in GLOBAL.items()}}

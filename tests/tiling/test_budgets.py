@@ -55,7 +55,9 @@ def loss_of(fn):
     return lambda x: jnp.sin(fn(x).astype(np.float32)).mean()
 
 
-@pytest.mark.parametrize("memory", [2**24, 2.0**24, np.int64(2**24), "16MiB", " 16 mib ", "16.777216MB"])
+@pytest.mark.parametrize(
+    "memory", [2**24, 2.0**24, np.int64(2**24), "16MiB", " 16 mib ", "16.777216MB"]
+)
 def test_a_budget_is_bytes_or_a_size_as_people_write_it(memory):
     plan = tp.plan_tiles(residual, image(512, 512), memory=memory)
     assert plan == tp.plan_tiles(residual, image(512, 512), memory=2**24)

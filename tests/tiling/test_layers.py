@@ -27,7 +27,9 @@ def test_local_layers_and_sums_are_exact_in_tiles(name):
     plan = tp.plan_tiles(net, X, (24, 20), args=[w], gradient=True)
     assert math.prod(plan.stages[0].grid_shape) > 1 or name in SUMMING
     assert name in SUMMING or all(np.prod(s.shape) < 99 for p in plan.stages for s in p.stores)
-    assert_same_both_ways(tp.tile_subnet(net, (24, 20), tiles_per_step=len(name) % 3 + 1), net, X, w)
+    assert_same_both_ways(
+        tp.tile_subnet(net, (24, 20), tiles_per_step=len(name) % 3 + 1), net, X, w
+    )
 
 
 @pytest.mark.parametrize("name", {**LOCAL, **SUMMING})
@@ -48,7 +50,10 @@ def test_global_layers_are_exact_on_stored_values(name):
 @pytest.mark.parametrize("name", GLOBAL)
 def test_a_refusal_names_the_operation_its_line_the_bytes_and_a_budget_that_works(name):
     layer, message = GLOBAL[name]
-    net, options = between_wide_layers(layer), {"args": [noise(2, 2)], "gradient": "gradient" in name}
+    net, options = (
+        between_wide_layers(layer),
+        {"args": [noise(2, 2)], "gradient": "gradient" in name},
+    )
     options["axes"] = (1, 2) if name == "attention" else 1
     with pytest.raises(tp.NotLocalError, match=message) as caught:
         tp.plan_tiles(net, LARGE, memory="4MiB", **options)

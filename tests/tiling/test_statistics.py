@@ -99,5 +99,3 @@ def test_statistics_work_under_composed_transforms():
         return jax.jit(jax.vmap(jax.hessian(fn, (0, 1)), (0, None)))(noise(2, 7), 0.7)
 
     assert_close(transformed(tp.tile_subnet(net, (3,))), transformed(net))
-
-

@@ -145,11 +145,15 @@ def _loop(
         indices = jnp.stack(jnp.unravel_index(numbers, route.grid), 1).astype(np.int32)
         count = jnp.minimum(end - first, route.step)
         pieces = jaxpr_as_fun(body)(indices, count, *_cut_all(given.operands, route, indices))
-        pieces = [piece.astype(canvas.dtype) for piece, canvas in zip(pieces, canvases, strict=True)]
+        pieces = [
+            piece.astype(canvas.dtype) for piece, canvas in zip(pieces, canvases, strict=True)
+        ]
         columns = zip(canvases, pieces, route.writes, strict=True)
         return first + route.step, [frames.add(*column, indices, count) for column in columns]
 
-    starts = (given.seeds[i] if i in given.seeds else zeros_like_aval(t) for i, t in enumerate(types))
+    starts = (
+        given.seeds[i] if i in given.seeds else zeros_like_aval(t) for i, t in enumerate(types)
+    )
     canvases = [_wide_enough(start, routes[0], i) for i, start in enumerate(starts)]
     for body, route, own_rows in zip(bodies, routes, given.rows, strict=True):
         first, end = own_rows * math.prod(route.grid[1:])
@@ -162,7 +166,9 @@ def _loop(
 def _wide_enough(canvas: Array, route: Route, number: int) -> Array:
     """In 16 bits, a sum stalls after a few hundred terms, as a weight's gradient would."""
     is_narrow = jnp.issubdtype(canvas.dtype, jnp.floating) and canvas.dtype.itemsize < 4
-    piles_up = any(n > 1 and not span for n, span in zip(route.grid, route.writes[number], strict=True))
+    piles_up = any(
+        n > 1 and not span for n, span in zip(route.grid, route.writes[number], strict=True)
+    )
     return canvas.astype(np.float32) if is_narrow and piles_up else canvas
 
 

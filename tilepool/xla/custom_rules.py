@@ -7,7 +7,14 @@ import jax
 from jax import Array
 
 from tilepool.xla.equations import Kind, kind_of
-from tilepool.xla.internals import ClosedJaxpr, Jaxpr, JaxprEqn, ShapedArray, dce_jaxpr, jaxpr_as_fun
+from tilepool.xla.internals import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    ShapedArray,
+    dce_jaxpr,
+    jaxpr_as_fun,
+)
 from tilepool.xla.jaxprs import inner_jaxprs, is_inexact, opened
 
 

@@ -83,7 +83,9 @@ def has_effects(eqn: JaxprEqn) -> bool:
 
 def uses_references(jaxpr: ClosedJaxpr) -> bool:
     """Whether it is given a `jax.Ref`, or makes one."""
-    makes_one = any(type(effect).__name__ == "InternalMutableArrayEffect" for effect in jaxpr.effects)
+    makes_one = any(
+        type(effect).__name__ == "InternalMutableArrayEffect" for effect in jaxpr.effects
+    )
     return makes_one or not all(isinstance(aval, ShapedArray) for aval in jaxpr.in_avals)
 
 

@@ -31,7 +31,14 @@ from tilepool.xla.dataflow import with_tangents
 from tilepool.xla.eager import compile_once
 from tilepool.xla.equations import uses_references
 from tilepool.xla.expansions import jvp_through, transpose_through
-from tilepool.xla.internals import ClosedJaxpr, Primitive, ShapedArray, Zero, lower_as, teach_transforms
+from tilepool.xla.internals import (
+    ClosedJaxpr,
+    Primitive,
+    ShapedArray,
+    Zero,
+    lower_as,
+    teach_transforms,
+)
 from tilepool.xla.jaxprs import fingerprint
 
 
