@@ -1,4 +1,5 @@
-# Each target makes the virtual environment that it needs. PYTHON picks the interpreter.
+# Each target makes the virtual environment that it needs. PYTHON picks the interpreter, and
+# PINS any versions, as in PINS=jax==0.12.1.
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
@@ -7,13 +8,16 @@ MODELS_VENV ?= $(VENV)-models
 # Without these, page faults dominate the time of every contender with a large output.
 ALLOCATOR = MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_ARENA_MAX=1
 
-.PHONY: demo test peers lint docs examples notebooks bench bench-models
+.PHONY: demo test thorough peers lint docs examples notebooks bench bench-models
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/quickstart.py $(if $(IMAGE),"$(IMAGE)")
 
 test: $(VENV)/test.installed
 	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+
+thorough: $(VENV)/test.installed
+	$(BIN)/pytest -n auto --maxprocesses 8 -m hypothesis --hypothesis-profile=thorough
 
 peers: $(VENV)/test.installed $(VENV)/peers.installed $(MODELS_VENV)/models.installed
 	$(BIN)/pytest -n auto --maxprocesses 8 tests/peers
@@ -46,7 +50,7 @@ $(MODELS_VENV)/models.installed: pyproject.toml
 	touch $@
 
 $(VENV)/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
 	touch $@
 
 $(BIN)/python:

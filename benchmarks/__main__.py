@@ -7,7 +7,7 @@ import sys
 
 import jax
 
-from benchmarks import chart, family, harness, interfaces, pooling, scale, tiling
+from benchmarks import chart, family, harness, interfaces, pooling, scale, stages, tiling
 
 SECTIONS = {
     "common": pooling.common,
@@ -20,9 +20,10 @@ SECTIONS = {
     "training": interfaces.training_step,
     "exact": tiling.exact,
     "scaling": tiling.scaling,
-    "analysis": tiling.analysis,
+    "plans": stages.plans,
+    "clock": stages.clock,
     "stitching": tiling.stitching,
-    "monai": tiling.whole_net,
+    "monai": stages.against_monai,
     "meshes": scale.meshes,
     "streaming": scale.streaming,
     "resnet": scale.resnet,

@@ -4,6 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+import torch.nn.functional as F
+
+from benchmarks.networks import Operations
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 
@@ -30,3 +33,22 @@ def call(fn, x, cotangent=None, channels_last=False):
         return [r.movedim(1, -1) for r in results] if channels_last else results
 
     return run
+
+
+def kernel(x):
+    """A convolution's weights, from JAX's order of axes into PyTorch's."""
+    return tensor(x.transpose(-1, -2, *range(x.ndim - 2)))
+
+
+def _convolve(x, kernel, stride):
+    return getattr(F, f"conv{x.ndim - 2}d")(x, kernel, None, stride, kernel.shape[-1] // 2)
+
+
+def _upsample(x, kernel):
+    flipped = kernel.transpose(0, 1).flip(list(range(2, x.ndim)))
+    return getattr(F, f"conv_transpose{x.ndim - 2}d")(x, flipped, None, 2)
+
+
+OPERATIONS = Operations(
+    _convolve, _upsample, F.instance_norm, F.leaky_relu, lambda *arrays: torch.cat(arrays, 1)
+)

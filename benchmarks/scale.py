@@ -86,7 +86,7 @@ def streaming():
                 table.row(method, side, seconds, side**2 / seconds / 1e6, peak)
 
 
-def resnet_step(side, tile):
+def resnet_step(side, memory):
     variables, row = pretrained_variables(), noise(1, 1, side, 3)
     x = jax.jit(lambda row: row * row.swapaxes(1, 2))(row)
 
@@ -95,21 +95,21 @@ def resnet_step(side, tile):
 
     untiled = compiled(jax.grad(loss, 1), x, variables["params"])[1]
     start = time.perf_counter()
-    result = bound(jax.grad(tp.tile_subnet(loss, (tile, tile)), 1), x, variables["params"])()
+    result = bound(jax.grad(tp.tile_subnet(loss, memory=memory), 1), x, variables["params"])()
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result))
     return time.perf_counter() - start, untiled
 
 
-def resnet(side=8192, tile=1728):
+def resnet(side=8192, memory="2GiB"):
     table = Table(
         f"One gradient of ResNet-18 on {side} x {side}",
-        "Tile",
+        "Budget",
         "Seconds",
         "Peak of the process (MiB)",
         "XLA's figure, untiled (MiB)",
     )
-    (seconds, untiled), peak = alone(resnet_step, side, tile)
-    table.row(tile, seconds, peak, untiled)
+    (seconds, untiled), peak = alone(resnet_step, side, memory)
+    table.row(memory, seconds, peak, untiled)
 
 
 def memory_per_device():

@@ -1,8 +1,6 @@
 """Tiling against the untiled network and against MONAI."""
 
 import functools
-import time
-import tracemalloc
 
 import flax.linen as nn
 import jax
@@ -14,14 +12,12 @@ from benchmarks.harness import (
     MIB,
     Table,
     agree,
-    as_numpy,
     bound,
     compiled,
     geometric_mean,
     noise,
     race,
 )
-from examples.resnet import ResNet
 
 
 def small_net(width, channels=3, depth=4):
@@ -42,7 +38,7 @@ def exact():
         "Exact, 4 convolutions on 2048 x 2048 x 3", "Channels", "Tile", "Passes", *columns
     )
     x = noise(1, 2048, 2048, 3)
-    for width, tile in [(16, 256), (16, 264), (24, 264)]:
+    for width, tile in [(16, 256), (24, 256)]:
         net, params = small_net(width)
         for name, transform in (("forward", lambda fn: fn), ("both", gradients)):
             fns = [transform(net), transform(tp.tile_subnet(net, (tile, tile)))]
@@ -70,56 +66,6 @@ def scaling():
         run = race({0: bound(step, noise(*shape.shape), params)})[0] if side < 4000 else None
         tiles = np.prod(tp.plan_tiles(net, shape, (128, 128), args=[params]).grid_shape)
         table.row(side, tiles, seconds, run, max(0.0, memory - 8 * shape.size / MIB))
-
-
-def analysis():
-    table = Table("Reading a network", "Task", "Seconds", "Peak host memory (MiB)")
-    model, x = (
-        ResNet((3, 4, 6, 3), bottleneck=True),
-        jax.ShapeDtypeStruct((1, 4096, 4096, 3), jnp.float32),
-    )
-    variables = jax.eval_shape(model.init, jax.random.key(0), x)
-
-    def timed(task):
-        start = time.perf_counter()
-        task()
-        return time.perf_counter() - start
-
-    spent = []
-
-    def resnet(x, variables):
-        spent.append(-time.perf_counter())
-        logits = model.apply(variables, x)
-        spent.append(time.perf_counter())
-        return logits
-
-    total = timed(lambda: tp.plan_tiles(resnet, x, (1024, 1024), args=[variables]))
-    table.row("Tracing ResNet-50 at two sizes", sum(spent), None)
-    table.row("Analysing it, beyond that", total - sum(spent), None)
-    net, params = small_net(8)
-
-    def resizing(x):
-        def resized(x, factor, method):
-            return jax.image.resize(
-                x, (1, int(x.shape[1] * factor), int(x.shape[2] * factor), 3), method
-            )
-
-        return resized(net(resized(resized(x, 0.5, "cubic"), 2, "nearest"), params), 2, "linear")
-
-    def plan(side):
-        return tp.plan_tiles(
-            resizing, jax.ShapeDtypeStruct((1, side, side, 3), jnp.float32), (512, 512)
-        )
-
-    seconds = timed(lambda: plan(100_000))
-    tracemalloc.start()
-    plan(100_004)
-    table.row(
-        "Planning 100,000 x 100,000 with three resizes",
-        seconds,
-        tracemalloc.get_traced_memory()[1] / MIB,
-    )
-    tracemalloc.stop()
 
 
 def monai_call(x, tile, predictor, batch):
@@ -166,40 +112,3 @@ def stitching():
             "x".join(map(str, shape)), k, ours, min(theirs), ratios[-1], compiled(tiled, x)[1]
         )
     table.row("Geometric mean", None, None, None, geometric_mean(ratios), None)
-
-
-def whole_net():
-    from benchmarks import pytorch
-
-    table = Table(
-        "4 convolutions of 16 channels on 2048 x 2048, tiles of 256",
-        "Method",
-        "Time (ms)",
-        "Largest error against its untiled net",
-    )
-    (net, params), x = small_net(16), noise(1, 2048, 2048, 3)
-    weights = [
-        (pytorch.tensor(layer["kernel"].transpose(3, 2, 0, 1)), pytorch.tensor(layer["bias"]))
-        for layer in params["params"].values()
-    ]
-
-    def torch_net(x):
-        for i, layer in enumerate(weights):
-            x = pytorch.torch.nn.functional.conv2d(x.relu() if i else x, *layer, padding=1)
-        return x
-
-    first = jnp.moveaxis(x, -1, 1)
-    calls = {
-        "JAX, untiled": bound(net, x, params),
-        "tilepool, Exact": bound(tp.tile_subnet(net, (256, 256)), x, params),
-        "tilepool, Blend": bound(tp.tile_subnet(net, (256, 256), tp.Blend()), x, params),
-        "PyTorch, untiled": pytorch.call(torch_net, first),
-        "MONAI": monai_call(first, (256, 256), torch_net, 1),
-    }
-    results = {name: as_numpy(jax.tree.leaves(call())[0]) for name, call in calls.items()}
-    agree(results["JAX, untiled"], np.moveaxis(results["PyTorch, untiled"], 1, -1), 2e-3)
-    for name, milliseconds in race(calls).items():
-        reference = results[
-            "PyTorch, untiled" if name in ("MONAI", "PyTorch, untiled") else "JAX, untiled"
-        ]
-        table.row(name, milliseconds, float(abs(results[name] - reference).max()))

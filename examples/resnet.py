@@ -86,7 +86,7 @@ def main():
     except ValueError as error:
         sys.exit(str(error))
     x = ((image - MEAN) / STD)[None]
-    model, variables, tile_shape = ResNet(), pretrained_variables(), (1024, 1024)
+    model, variables = ResNet(), pretrained_variables()
 
     def trunk(x, variables):
         return model.apply(variables, x, head=False)
@@ -96,13 +96,13 @@ def main():
         return -jax.nn.log_softmax(logits).max(), logits
 
     print(tp.receptive_field(lambda x: trunk(x, variables), x))
-    print(tp.plan_tiles(trunk, x, tile_shape, args=[variables]))
+    print(tp.plan_tiles(trunk, x, memory="64MiB", args=[variables]))
     compare(
-        "features", *(jax.jit(f)(x, variables) for f in (tp.tile_subnet(trunk, tile_shape), trunk))
+        "features", *(jax.jit(f)(x, variables) for f in (tp.tile_subnet(trunk, memory="64MiB"), trunk))
     )
     tiled, untiled = (
         jax.jit(jax.grad(f, 1, has_aux=True))(x, variables["params"])
-        for f in (tp.tile_subnet(loss, tile_shape), loss)
+        for f in (tp.tile_subnet(loss, memory="512MiB"), loss)
     )
     compare("logits", tiled[1], untiled[1])
     compare("parameter gradients", tiled[0], untiled[0])

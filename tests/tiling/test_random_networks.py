@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilepool as tp
@@ -18,6 +18,7 @@ from tests.tiling.layers import DENSE, EVERY_LAYER, each, repeated, resized_to, 
 from tilepool.tiling.exact import outline, program
 
 pytestmark = pytest.mark.filterwarnings("ignore:This tiling")
+compiles_each_case = settings(max_examples=max(12, settings().max_examples // 4))
 # Each step is a layer, and how many steps back a skip around it starts.
 graphs = st.lists(
     st.tuples(st.sampled_from(list(EVERY_LAYER)), st.integers(0, 3)), min_size=2, max_size=4
@@ -53,6 +54,7 @@ def settled(net, x, w, memory):
     return memory
 
 
+@compiles_each_case
 @given(graphs, images, st.floats(0.15, 0.8))
 def test_random_graphs_are_exact_under_random_budgets(steps, x, share):
     with jax.enable_x64(True):
@@ -62,6 +64,7 @@ def test_random_graphs_are_exact_under_random_budgets(steps, x, share):
         assert_same_both_ways(tp.tile_subnet(net, memory=memory), net, x, w, tolerance=1e-5)
 
 
+@compiles_each_case
 @given(graphs, images, st.lists(st.floats(0, 1), min_size=1, max_size=3), st.integers(1, 3))
 def test_random_graphs_are_exact_wherever_they_are_cut(steps, x, places, tiles_per_step):
     chosen_cuts = outline.Outline._cuts

@@ -20,8 +20,7 @@ from tilepool.tiling.footprint import Footprint, bytes_in_use, primal_leaves, wo
 from tilepool.tiling.limits import Limits
 
 _WAYS_KEPT = 5
-_CHOICES_AT_A_REQUIRED_CUT = 3
-_CHOICES_ELSEWHERE = 1
+_CHOICES_AT_A_CUT = 3
 _PATIENCE = 2
 _TRIFLING_SHARE = 0.001
 # Each stage must be compiled, and so has to save this much to be worth having.
@@ -161,17 +160,17 @@ class Planner:
                 cost = step.estimate.cost + self._stage_cost + _WORK_PER_BYTE_STORED * new
                 kept = new + step.direct * step.estimate.tile_memory if self.limits.gradient else 0
                 yield Way((*way.steps, step), way.cost + cost, way.kept + kept)
+                if not cut.required:
+                    return
 
     def _worth_trying(self, way: Way, start: int, cut: Cut, budget: Budget) -> Iterable[Stored]:
         choices = Choices(self.outline, start, cut.position, way.stored)
         room = min(budget.stored, 0.95 * (budget.total - self._always_held))
         fitting = (stored for stored in choices if self._held(way, stored) <= room)
-        count = _CHOICES_AT_A_REQUIRED_CUT if cut.required else _CHOICES_ELSEWHERE
-        tried = list(
-            itertools.islice(self._distinct(fitting, cut), 0 if self.limits.skips else count)
-        )
+        count = 0 if self.limits.skips else _CHOICES_AT_A_CUT
+        tried = itertools.islice(self._distinct(fitting, cut), count)
         if not cut.required:
-            return [stored for stored in tried if not stored <= way.stored]
+            return (stored for stored in tried if not stored <= way.stored)
         return dict.fromkeys(s for s in [*tried, choices.nothing_new()] if s is not None)
 
     def _distinct(self, choices: Iterable[Stored], cut: Cut) -> Iterator[Stored]:
