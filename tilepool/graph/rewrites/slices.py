@@ -1,0 +1,165 @@
+"""Rewrites of slices, repeats and updates at places that are known while planning."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from tilepool.graph import static
+from tilepool.graph.nodes import Node, Value
+from tilepool.graph.rewrites.registry import Rewrite, rewrites
+
+_WIDEST_EDGE = 128
+
+
+@rewrites("split")
+def _as_slices(node: Node) -> Rewrite:
+    axis, edges = node.params["axis"], list(itertools.accumulate(node.params["sizes"], initial=0))
+
+    def slices(x: Array) -> list[Array]:
+        return [lax.slice_in_dim(x, *ends, axis=axis) for ends in itertools.pairwise(edges)]
+
+    return Rewrite(slices, node.inputs)
+
+
+@rewrites("tile")
+def _as_broadcast(node: Node) -> Rewrite:
+    def repeated(x: Array) -> Array:
+        if all(n == 1 or reps == 1 for n, reps in zip(x.shape, node.params["reps"], strict=True)):
+            return jnp.broadcast_to(x, node.outputs[0].shape)
+        shape = [n for pair in zip(node.params["reps"], x.shape, strict=True) for n in pair]
+        spread = lax.broadcast_in_dim(x, shape, range(1, len(shape), 2))
+        return spread.reshape(node.outputs[0].shape)
+
+    return Rewrite(repeated, node.inputs)
+
+
+@rewrites("reshape")
+def _transposed_first(node: Node) -> Rewrite | None:
+    order, shape = node.params["dimensions"], node.outputs[0].shape
+    return order and Rewrite(lambda x: x.transpose(order).reshape(shape), node.inputs)
+
+
+@rewrites("reshape", "broadcast_in_dim")
+def _edge_repeated_by_joining(node: Node) -> Rewrite | None:
+    """As in `jnp.pad(mode="edge")`. A broadcast would make all tiles wait for the edge."""
+    shape = node.outputs[0].shape
+    spread = node.inputs[0].producer if node.name == "reshape" else node
+    if not (spread and spread.name == "broadcast_in_dim"):
+        return None
+    edge, dims = spread.inputs[0], spread.params["broadcast_dimensions"]
+    cut = edge.producer
+    if not (cut and cut.name == "slice" and edge.from_image and len(edge.shape) == len(shape)):
+        return None
+    grown = [dim for dim, n in enumerate(shape) if n != edge.shape[dim]]
+    if not grown and spread.outputs[0].size == edge.size and node is not spread:
+        return Rewrite(lambda edge: edge, [edge])
+    if len(grown) != 1 or edge.shape[grown[0]] != 1 or not isinstance(shape[grown[0]], int):
+        return None
+    (dim,), lengths = grown, spread.outputs[0].shape
+    stays_in_order = all(
+        math.prod(lengths[new + 1 :]) == math.prod(shape[old + 1 :]) and lengths[new] == shape[old]
+        for old, new in enumerate(dims)
+        if edge.shape[old] != 1
+    )
+    if not stays_in_order or not 0 < shape[dim] <= min(_WIDEST_EDGE, cut.inputs[0].shape[dim] // 2):
+        return None
+    return Rewrite(lambda edge: lax.concatenate([edge] * shape[dim], dim), [edge])
+
+
+@rewrites("concatenate")
+def _without_empty_operands(node: Node) -> Rewrite | None:
+    dim = node.params["dimension"]
+    filled = [value for value in node.inputs if value.shape[dim] != 0]
+    if not 0 < len(filled) < len(node.inputs):
+        return None
+    return Rewrite(lambda *arrays: lax.concatenate(arrays, dim), filled)
+
+
+def _corner(node: Node, starts: Sequence[Value], block: Sequence[int]) -> list[int] | None:
+    """Where a block lies in the first operand, if that is known and concerns the image."""
+    rooms = [n - size for n, size in zip(node.inputs[0].shape, block, strict=True)]
+    moving = [(start, room) for start, room in zip(starts, rooms, strict=True) if room != 0]
+    known = all(start.static and isinstance(room, int) for start, room in moving)
+    if not (known and any(value.from_image for value in node.inputs)):
+        return None
+    pairs = zip(starts, rooms, strict=True)
+    return [room and min(max(int(static.array_of(start)), 0), room) for start, room in pairs]
+
+
+def _indexed_corner(node: Node, dims: Sequence[int], block: Sequence[int]) -> list[int] | None:
+    """The same for a gather or a scatter that has a single index, along `dims`."""
+    x, index = node.inputs[:2]
+    if len(index.shape) != 1 or not index.static or not any(v.from_image for v in node.inputs):
+        return None
+    starts = dict(zip(dims, static.array_of(index).tolist(), strict=True))
+    inside = all(
+        isinstance(x.shape[dim], int) and 0 <= start <= x.shape[dim] - block[dim]
+        for dim, start in starts.items()
+    )
+    return [starts.get(dim, 0) for dim in range(len(block))] if inside else None
+
+
+def _cut(x: Array, corner: Sequence[int], block: Sequence[int]) -> Array:
+    return lax.slice(x, corner, [start + n for start, n in zip(corner, block, strict=True)])
+
+
+def _pasted(x: Array, update: Array, corner: Sequence[int]) -> Array:
+    ends = [(i, n - i - m, 0) for i, n, m in zip(corner, x.shape, update.shape, strict=True)]
+    is_padded = [low or high for low, high, _ in ends]
+    lengths = [m if pads else 1 for m, pads in zip(update.shape, is_padded, strict=True)]
+    block = jnp.ones(lengths, bool)
+    padded = lax.pad(update, lax.full_like(update, 0, shape=()), ends)
+    return jnp.where(lax.pad(block, False, ends), padded, x)
+
+
+@rewrites("dynamic_slice")
+def _as_slice(node: Node) -> Rewrite | None:
+    block = node.outputs[0].shape
+    corner = _corner(node, node.inputs[1:], block)
+    return Rewrite(lambda x: _cut(x, corner, block), node.inputs[:1]) if corner else None
+
+
+@rewrites("dynamic_update_slice")
+def _as_selection(node: Node) -> Rewrite | None:
+    corner = _corner(node, node.inputs[2:], node.inputs[1].shape)
+    return Rewrite(lambda x, new: _pasted(x, new, corner), node.inputs[:2]) if corner else None
+
+
+@rewrites("gather")
+def _gather_as_slice(node: Node) -> Rewrite | None:
+    block, numbers = node.params["slice_sizes"], node.params["dimension_numbers"]
+    if not (corner := _indexed_corner(node, numbers.start_index_map, block)):
+        return None
+    dropped = numbers.collapsed_slice_dims
+    return Rewrite(lambda x: _cut(x, corner, block).squeeze(dropped), node.inputs[:1])
+
+
+_UPDATES: dict[str, Callable[[Array, Array], Array]] = {
+    "scatter": lambda old, new: new,
+    "scatter-add": jnp.add,
+    "scatter-sub": jnp.subtract,
+    "scatter-mul": jnp.multiply,
+    "scatter-min": jnp.minimum,
+    "scatter-max": jnp.maximum,
+}
+
+
+@rewrites(*_UPDATES)
+def _scatter_as_selection(node: Node) -> Rewrite | None:
+    (x, index, updates), numbers = node.inputs, node.params["dimension_numbers"]
+    # `.at[].apply` is a scatter too, with a function of its own.
+    if len(index.shape) != 1 or (node.name == "scatter" and node.params["update_jaxpr"]):
+        return None
+    lengths, inserted = iter(updates.shape), numbers.inserted_window_dims
+    block = [1 if dim in inserted else next(lengths) for dim in range(len(x.shape))]
+    if not (corner := _indexed_corner(node, numbers.scatter_dims_to_operand_dims, block)):
+        return None
+
+    def updated(x: Array, updates: Array) -> Array:
+        new = _UPDATES[node.name](_cut(x, corner, block), jnp.expand_dims(updates, inserted))
+        return _pasted(x, new, corner)
+
+    return Rewrite(updated, [x, updates])

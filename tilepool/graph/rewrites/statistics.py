@@ -1,0 +1,80 @@
+"""Rewrites of sums along the image: variances, and the matrix products that resample it."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from tilepool.graph.calls import in_one_piece
+from tilepool.graph.nodes import Node, Value
+from tilepool.graph.resampling import find_band
+from tilepool.graph.rewrites.registry import Rewrite, rewrites
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """The mean along some axes, and the sum of the squared deviations from it."""
+
+    kind: ClassVar[str] = "moments"
+    axes: tuple[int, ...]
+
+    def __call__(self, x: Array) -> Sequence[Array]:
+        mean = x.mean(self.axes, keepdims=True)
+        return mean.squeeze(self.axes), jnp.square(x - mean).sum(self.axes)
+
+
+@rewrites("reduce_sum")
+def _variance_in_one_pass(node: Node) -> Rewrite | None:
+    """sum((x - c)**2) = sum((x - mean)**2) + count * (mean - c)**2, without waiting for c."""
+    axes, difference = node.params["axes"], _root(node.inputs[0])
+    subtraction = difference and difference.producer
+    if not (subtraction and subtraction.name == "sub" and node.inputs[0].dtype in ("f4", "f8")):
+        return None
+    x, centre = subtraction.inputs
+    if x.shape != node.inputs[0].shape or not _is_a_mean_of(x, centre, axes):
+        return None
+
+    def around(x: Array, centre: Array) -> Array:
+        mean, squares = in_one_piece(Moments(tuple(axis - x.ndim for axis in axes)), x)
+        offset = mean - (centre.squeeze(axes) if centre.ndim else centre)
+        return squares + jnp.square(offset) * float(math.prod(x.shape[axis] for axis in axes))
+
+    return Rewrite(around, [x, centre])
+
+
+def _root(square: Value) -> Value | None:
+    node = square.producer
+    is_square = node and (
+        node.name == "square"
+        or (node.name == "integer_pow" and node.params["y"] == 2)
+        or (node.name == "mul" and node.inputs[0] is node.inputs[1])
+    )
+    return node.inputs[0] if node and is_square else None
+
+
+def _is_a_mean_of(x: Value, centre: Value, axes: Sequence[int]) -> bool:
+    if not all(isinstance(x.shape[a], int) and centre.shape[a : a + 1] in ((), (1,)) for a in axes):
+        return False
+    node = centre.producer
+    while node and node.name in ("broadcast_in_dim", "reshape", "div", "mul", "stop_gradient"):
+        node = node.inputs[0].producer
+    return node is not None and node.name == "reduce_sum" and node.inputs[0] is x
+
+
+@rewrites("dot_general")
+def _resampling_by_its_band(node: Node) -> Rewrite | None:
+    contracted, batch = node.params["dimension_numbers"]
+    for side in (0, 1):
+        matrix, x = node.inputs[side], node.inputs[1 - side]
+        is_table = matrix.static and len(matrix.shape) == 2 and tuple(contracted[side]) == (0,)
+        if not is_table or batch[0] or x.static:
+            continue
+        if {x.dtype, matrix.dtype} != {node.outputs[0].dtype}:
+            continue
+        axis = contracted[1 - side][0] - len(x.shape)
+        if band := find_band(matrix, axis, node.params["precision"]):
+            return Rewrite(lambda x: jnp.moveaxis(in_one_piece(band, x)[0], axis, -side), [x])  # noqa: B023
+    return None
