@@ -5,21 +5,15 @@ import os
 import sysconfig
 
 from tilepool.graph.nodes import Node
-from tilepool.xla.equations import Kind, body_of, is_jaxs_own, kind_of
+from tilepool.xla.equations import Kind, body_of, frames_of, is_jaxs_own, kind_of
 from tilepool.xla.internals import JaxprEqn
 
 _TILEPOOL = os.path.dirname(os.path.dirname(__file__))
+# fmt: off
 _LIBRARIES = (
-    "tilepool",
-    "jax",
-    "flax",
-    "equinox",
-    "einops",
-    "jaxtyping",
-    "keras",
-    "torch",
-    "torchax",
+    "tilepool", "jax", "flax", "equinox", "einops", "jaxtyping", "keras", "torch", "torchax",
 )
+# fmt: on
 
 
 @functools.cache
@@ -47,8 +41,7 @@ def blame(node: Node) -> str:
         eqns, function = eqns[: outermost + 1], eqns[outermost].params["name"].strip("_")
         name = name if function == name else f"{name} in {function}"
     for eqn in reversed(eqns):
-        traceback = eqn.source_info.traceback
-        for frame in traceback.frames if traceback else ():
+        for frame in frames_of(eqn):
             if not is_library(frame.file_name):
                 return f"{name} at {os.path.basename(frame.file_name)}:{frame.line_num}"
     return name

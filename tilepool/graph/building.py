@@ -190,7 +190,7 @@ def _constant(atom: Any, value: Any) -> Value:
 
 
 def _node(eqn: JaxprEqn, inputs: list[Value], origin: Origin) -> Node:
-    outputs = [Value(var.aval) for var in eqn.outvars]
+    outputs = [Value(aval) for aval in equations.types_of(eqn.outvars)]
     if eqn.primitive is call_p:
         return Node(eqn.params["call"].kind, eqn.params, inputs, outputs, apply_call, origin)
     apply, effectful = functools.partial(bind, eqn), equations.has_effects(eqn)

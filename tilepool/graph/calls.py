@@ -4,7 +4,7 @@ A pooling call is then one node, which carries all that is needed to run it at a
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
 
 import jax
@@ -23,7 +23,9 @@ class Call(Protocol):
 
     kind: ClassVar[str]  # The name of its node.
 
-    def __call__(self, *operands: Array) -> Sequence[Array]: ...
+    @property
+    def __call__(self) -> Callable[..., Sequence[Array]]:
+        """Each kind takes its own number of arrays."""
 
 
 call_p = Primitive("tilepool_call")
@@ -32,7 +34,7 @@ call_p.multiple_results = True
 
 def in_one_piece(call: Call, *operands: ArrayLike) -> Sequence[Array]:
     """`call(*operands)`, as a single equation if a network is being read."""
-    return call_p.bind(*operands, call=call) if being_read.value else call(*operands)  # type: ignore[arg-type]
+    return call_p.bind(*operands, call=call) if being_read.value else call(*operands)
 
 
 def apply_call(*operands: Array, call: Call) -> Sequence[Array]:

@@ -26,17 +26,12 @@ _JOINTLY_LINEAR = {
     **dict.fromkeys(["select_n", "cond"], slice(1, None)),
     **dict.fromkeys(["scan", "while", "fma", "fmuladd", "polynomial"], slice(None)),
 }
+# fmt: off
 _KEEPS_ZERO = (
-    "broadcast_in_dim",
-    "convert_element_type",
-    "mul",
-    "neg",
-    "pvary",
-    "reshape",
-    "reshard",
-    "stage",
-    "transpose",
+    "broadcast_in_dim", "convert_element_type", "mul", "neg", "pvary", "reshape", "reshard",
+    "stage", "transpose",
 )
+# fmt: on
 
 
 def linear_pushforward(

@@ -118,7 +118,7 @@ def ancestors(values: Iterable[Value], known: Container[Value] = ()) -> list[Nod
     """The nodes that compute `values` from the `known` ones, each after those that it reads."""
     order: list[Node] = []
     seen: set[Node] = set()
-    pending: list[Value | Node] = list(values)[::-1]
+    pending: list[Value | Node] = [*reversed(list(values))]
     while pending:
         item = pending.pop()
         if isinstance(item, Node):

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from tilepool.arrays import MAX, SUM, Monoid, along, take
 from tilepool.geometry.windows import Windows
@@ -68,7 +67,7 @@ def are_few_and_long(count: int, size: int) -> bool:
 
 
 def first_extreme(
-    monoid: Monoid, values: Array, labels: Array, present: ArrayLike, axis: int
+    monoid: Monoid, values: Array, labels: Array, present: Array, axis: int
 ) -> tuple[Array, Array]:
     """The extreme of the values that are present, or a NaN, and its label. The least label wins."""
     if values.dtype == bool:
@@ -116,7 +115,9 @@ def reduce_bins(
     return jnp.concatenate(results, axis)
 
 
-def reduce_taps(monoid: Monoid, x: Array, axis: int, taps: np.ndarray, present: ArrayLike) -> Array:
+def reduce_taps(
+    monoid: Monoid, x: Array, axis: int, taps: np.ndarray, present: Array | np.ndarray
+) -> Array:
     """Reduce the positions in each row of `taps` that are `present`."""
     values, others = take(x, taps, axis), [*range(axis), *range(axis + 2, x.ndim + 1)]
     present = jnp.expand_dims(present & (taps < x.shape[axis]), others)

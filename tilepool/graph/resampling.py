@@ -86,9 +86,8 @@ def _laid_along(value: Value) -> tuple[int, ...] | None:
 
 
 def _joins_rows_and_columns(node: Node) -> bool:
-    return [_laid_along(value) for value in node.inputs] == [(1,), (0,)] and called_from(
-        node.origin.eqns[-1], "compute_weight_mat"
-    )
+    is_outer = [_laid_along(value) for value in node.inputs] == [(1,), (0,)]
+    return is_outer and called_from(node.origin.eqns[-1], "compute_weight_mat")
 
 
 def _on_rows(recipe: Sequence[Node], matrix: Value, rows: np.ndarray) -> Value:

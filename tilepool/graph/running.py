@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 from jax import Array
@@ -11,6 +11,8 @@ from jax.typing import ArrayLike
 
 from tilepool.graph.nodes import Branch, Node, Scope, Value
 from tilepool.xla.fusion import only_if
+
+_Key = TypeVar("_Key", bound=Hashable)
 
 
 class Op(NamedTuple):
@@ -26,14 +28,14 @@ def whole(node: Node) -> Op:
     return Op(node.inputs, node.outputs, node.run, node.origin.scopes)
 
 
-def look_up(known: Mapping[Hashable, ArrayLike], key: Hashable) -> ArrayLike:
+def look_up(known: Mapping[_Key, ArrayLike], key: _Key) -> ArrayLike:
     return key.constant if isinstance(key, Value) and key.constant is not None else known[key]
 
 
 def run(
     ops: Sequence[Op], known: Mapping[Hashable, ArrayLike], wanted: Sequence[Hashable]
 ) -> list[Array]:
-    return _run(ops, collections.ChainMap({}, known), wanted, depth=0)  # type: ignore[arg-type]
+    return _run(ops, dict(known), wanted, depth=0)
 
 
 def _run(

@@ -38,7 +38,7 @@ def evaluate(values: Sequence[Value], summary: Callable[..., Any], *settings: Ha
     def compute() -> Any:
         arrays: dict[Value, Any] = {}
         for node in nodes:
-            operands = [arrays.get(value, value.constant) for value in node.inputs]
+            operands: list[Any] = [arrays.get(value, value.constant) for value in node.inputs]
             arrays.update(zip(node.outputs, node.run(*operands), strict=True))
         return summary(*(arrays.get(value, value.constant) for value in values), *settings)
 

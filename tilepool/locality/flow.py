@@ -15,7 +15,7 @@ from tilepool.locality.windows import Need, Track
 
 
 class Hop(NamedTuple):
-    """A track on the other side of a node, and the operand's positions per position of the result."""
+    """A track on the other side of a node, and the operand's positions per result position."""
 
     track: Track
     ratio: Fraction | int = 1
@@ -110,8 +110,9 @@ def demand(node: Node, need: Need | None) -> Demand:
     if not _is_plain(need.track, node.outputs[0].shape):
         return Demand(None, asked)
     need = need.regrouped(1)
-    if all(isinstance(path.link, Link) for path in paths):
-        return _on_a_shorter_input(node, need, paths, asked)
+    links = [path.link for path in paths if isinstance(path.link, Link)]
+    if len(links) == len(paths):
+        return _on_a_shorter_input(node, need, paths, links, asked)
     if len(paths) == 1 and isinstance(paths[0].link, Shift):
         need = need.filled  # So that the operand's window is exactly the result's.
     for path in paths:
@@ -123,14 +124,17 @@ def demand(node: Node, need: Need | None) -> Demand:
 
 
 def _on_a_shorter_input(
-    node: Node, need: Need, paths: Sequence[Path], asked: dict[int, Need | None]
+    node: Node,
+    need: Need,
+    paths: Sequence[Path],
+    links: Sequence[Link],
+    asked: dict[int, Need | None],
 ) -> Demand:
     """The operation runs as it is, on operands that are shortened at both ends by whole periods.
 
-    Its own padding is then right at the image's border, and elsewhere spoils only what no one needs.
+    Its own padding is then right at the image's border, and elsewhere spoils nothing needed.
     """
     length, idle = need.track.length, need.idle
-    links: list[Link] = [path.link for path in paths]  # type: ignore[misc]
     tracks = [_track_of(node, path) for path in paths]
     before, after = need.first, length - need.stop  # The outputs that can be left out.
     for link, track in zip(links, tracks, strict=True):

@@ -1,4 +1,4 @@
-"""Works backwards along one grid axis: from what tiles own of some values, to all that they need."""
+"""Works backwards along one grid axis: from what tiles own of some values to all they need."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias

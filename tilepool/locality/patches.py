@@ -1,9 +1,9 @@
 """What one tile holds of a value: array code for the windows of `windows.py`."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Container
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +23,8 @@ from tilepool.locality.windows import (
 from tilepool.loop.frames import look_up
 
 
-class Place(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Place:
     """The windows for `needs` in a value of `shape`, in the tile at grid position `index`."""
 
     shape: Shape
@@ -60,9 +61,8 @@ class Place(NamedTuple):
         masks = []
         for a, need in enumerate(self.needs):
             if need and need.track.dim >= 0 and need.has_slack and (axes is None or a in axes):
-                first, stop = (
-                    _entry(end[0] - need.window.starts, self.index, a) for end in need.positions
-                )
+                offsets = (end[0] - need.window.starts for end in need.positions)
+                first, stop = (_entry(offset, self.index, a) for offset in offsets)
                 positions = self._positions(a)
                 masks.append((positions >= first) & (positions < stop))
         return functools.reduce(jnp.logical_and, masks) if masks else None
@@ -75,7 +75,9 @@ class Place(NamedTuple):
     def _positions(self, a: int) -> Array:
         """Each element's position in the window along a grid axis."""
         windows, lengths = windows_of(self.needs), self.window_shape
-        track, size, _ = windows[a]  # type: ignore[misc]
+        window = windows[a]
+        assert window is not None
+        track, size, _ = window
         inner = track.inner
         for other in windows:
             if other and other.track.dim == track.dim and other.track.extent <= track.inner:
@@ -116,20 +118,22 @@ def _moved(array: Array, held: Windows, place: Place, axes: list[int]) -> Array:
         moves, busy = target.starts - source.starts, ~need.idle[0]
         old[a], new[a], offsets[a] = source, target, np.where(busy, moves, moves[busy][0])
     view, target_view = view_of(place.shape, old), view_of(place.shape, new)
-    ends, corner = [(0, 0, 0)] * len(view.shape), [0] * len(view.shape)
+    ends = [(0, 0, 0)] * len(view.shape)
+    corner: list[Array | int] = [0] * len(view.shape)
     for a, moves in offsets.items():
         dim = view.dims[a]
         assert dim is not None
         # Only positions that no tile needs can lie outside what is held.
         low = max(0, -int(moves.min()))
         high = max(0, int(moves.max()) + target_view.shape[dim] - view.shape[dim])
-        ends[dim], corner[dim] = (low, high, 0), _entry(moves + low, place.index, a)  # type: ignore[call-overload]
+        ends[dim], corner[dim] = (low, high, 0), _entry(moves + low, place.index, a)
     array = array.reshape(view.shape)
     if any(low or high for low, high, _ in ends):
         array = lax.pad(array, lax.full_like(array, 0, shape=()), ends)
-    if all(isinstance(start, int) for start in corner):
-        stops = [start + n for start, n in zip(corner, target_view.shape, strict=True)]
-        array = array if array.shape == target_view.shape else lax.slice(array, corner, stops)
+    fixed = [start for start in corner if isinstance(start, int)]
+    if len(fixed) == len(corner):
+        stops = [start + n for start, n in zip(fixed, target_view.shape, strict=True)]
+        array = array if array.shape == target_view.shape else lax.slice(array, fixed, stops)
     else:
         starts = [np.int32(start) if isinstance(start, int) else start for start in corner]
         array = lax.dynamic_slice(array, starts, target_view.shape, allow_negative_indices=False)

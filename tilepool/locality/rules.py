@@ -81,11 +81,9 @@ def paths_of(node: Node) -> dict[int, list[Path]]:
         has_rule = node.name in RULES and not node.effectful
         for path in RULES[node.name](node) if has_rule else ():
             if path.link == SAME and path.out_dim >= 0:
-                lengths = (
-                    node.inputs[path.operand].shape[path.dim],
-                    node.outputs[0].shape[path.out_dim],
-                )
-                path = path._replace(link=SAME if lengths[0] == lengths[1] else Link())
+                old = node.inputs[path.operand].shape[path.dim]
+                new = node.outputs[0].shape[path.out_dim]
+                path = path._replace(link=SAME if old == new else Link())
             paths.setdefault(path.out_dim, []).append(path)
         node.memo["paths"] = paths
     return node.memo["paths"]

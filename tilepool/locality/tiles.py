@@ -13,6 +13,7 @@ from tilepool.graph.nodes import Node, Value, leaves
 from tilepool.graph.running import Op
 from tilepool.locality import guards
 from tilepool.locality.families.reductions import REDUCERS
+from tilepool.locality.flow import Demand
 from tilepool.locality.needs import AxisNeeds, Source
 from tilepool.locality.patches import Place, cropped
 from tilepool.locality.rules import Site, emit
@@ -88,7 +89,8 @@ class TileProgram:
         """The patch that the program holds, out of which `patch` can be cut."""
         source = self._makers.get(patch.value, patch.value)
         pairs = zip(self._axes, patch.needs, strict=True)
-        return Patch(patch.value, tuple(axis and axis.held[source][need] for axis, need in pairs))
+        held = (None if axis is None else axis.held[source][need] for axis, need in pairs)
+        return Patch(patch.value, tuple(held))
 
     def run(
         self, given: Mapping[Hashable, Array], wanted: Sequence[Patch | Partial]
@@ -106,15 +108,14 @@ class TileProgram:
         source = self._makers.get(patch.value, patch.value)
         self._instances.setdefault(source, {})[self.holding(patch).needs] = None
 
-    def _demands(self, node: Node, needs: Needs) -> list[Any]:
-        return [
-            axis and axis.demands[node][need] for axis, need in zip(self._axes, needs, strict=True)
-        ]
+    def _demands(self, node: Node, needs: Needs) -> list[Demand | None]:
+        pairs = zip(self._axes, needs, strict=True)
+        return [None if axis is None else axis.demands[node][need] for axis, need in pairs]
 
     def _operands(self, node: Node, needs: Needs) -> dict[int, Patch]:
         demands = self._demands(node, needs)
         return {
-            i: Patch(value, tuple(demand and demand.asked[i] for demand in demands))
+            i: Patch(value, tuple(demand.asked[i] if demand else None for demand in demands))
             for i, value in enumerate(node.inputs)
             if all(i in demand.asked for demand in demands if demand)
         }
@@ -143,20 +144,14 @@ class TileProgram:
     def _op(self, node: Node, needs: Needs) -> Op:
         asked = self._operands(node, needs)
         held = {i: self.holding(patch) for i, patch in asked.items()}
-        computed = tuple(demand and demand.computed for demand in self._demands(node, needs))
+        computed = tuple(d.computed if d else None for d in self._demands(node, needs))
         reduces = any(need and need.track.dim < 0 for need in needs)
 
         def compute(index: Array, *arrays: Array) -> Sequence[Array]:
             cut = {i: _cut(x, held[i], asked[i], index) for i, x in zip(held, arrays, strict=True)}
             places = {i: Place(patch.value.shape, patch.needs, index) for i, patch in asked.items()}
-            site = Site(
-                node,
-                *(
-                    [by_number.get(i) for i in range(len(node.inputs))]
-                    for by_number in (cut, places)
-                ),  # type: ignore[misc]
-                Place(node.outputs[0].shape, computed, index),
-            )
+            result = Place(node.outputs[0].shape, computed, index)
+            site = Site(node, _by_operand(node, cut), _by_operand(node, places), result)
             if reduces:
                 return REDUCERS[node.name].partial(site)
             return _results(site, needs)
@@ -166,6 +161,11 @@ class TileProgram:
         if reduces:
             writes = [Partial(node, number) for number in range(REDUCERS[node.name].parts)]
         return Op([INDEX, *reads], writes, compute, node.origin.scopes)
+
+
+def _by_operand(node: Node, entries: Mapping[int, object]) -> list[Any]:
+    """An entry for each operand, with None for those that no tile needs."""
+    return [entries.get(i) for i in range(len(node.inputs))]
 
 
 def _cut(array: Array, held: Patch, asked: Patch, index: Array) -> Array:
@@ -215,14 +215,14 @@ def _with_custom_derivative(node: Node, ops: Sequence[Op]) -> Op:
     ) -> tuple[list[Array], list[Array]]:
         found = evaluated(operands, tangents)
         results, pushed = found[: len(writes)], iter(found[len(writes) :])
-        return results, [
-            next(pushed)
-            if _Tangent(key) in made
-            else zeros_like_aval(jax.typeof(y).to_tangent_aval())
-            for key, y in zip(writes, results, strict=True)
-        ]
+        pairs = zip(writes, results, strict=True)
+        return results, [next(pushed) if _Tangent(key) in made else _zero(y) for key, y in pairs]
 
     return Op(reads, writes, fn, node.origin.scopes)
+
+
+def _zero(primal: Array) -> Array:
+    return zeros_like_aval(jax.typeof(primal).to_tangent_aval())
 
 
 def _needed(ops: Sequence[Op], wanted: Iterable[Hashable]) -> list[Op]:

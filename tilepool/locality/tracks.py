@@ -66,9 +66,16 @@ class TiledAxis:
         results = (value for node in self.reductions for value in node.outputs)
         return sum(value.nbytes for value in {*results}.union(*self.mixed.values()))
 
+    def placement_of(self, value: Value) -> Placement | None:
+        """Where a value has the axis. A statistic has the one that it reduces."""
+        if value.producer is not None and value.producer in self.reductions:
+            return self.reductions[value.producer]
+        return self.placements.get(value)
+
     def _follow(self, node: Node) -> None:
         """Forwards: every place that the axis can have in the node's results."""
-        tracked, found = False, {}
+        tracked = False
+        found: dict[tuple[int, int], Placement] = {}
         for i, value in enumerate(node.inputs):
             for placement in self._candidates.get(value, ()):
                 tracked = True
@@ -93,11 +100,8 @@ class TiledAxis:
         for value in node.outputs:
             guess = self._by_shape.get(value.shape)
             for shape, (track, step) in operands:
-                if (
-                    not guess
-                    and len(shape) == len(value.shape)
-                    and track.extent == shape[track.dim]
-                ):
+                is_alike = len(shape) == len(value.shape) and track.extent == shape[track.dim]
+                if is_alike and not guess:
                     length = value.shape[track.dim]
                     if isinstance(length, int) and length > 1:
                         guess = Placement(Track(track.dim, length), step * track.length / length)
@@ -105,11 +109,10 @@ class TiledAxis:
                 self._candidates[value] = [guess]
 
     def _settle(self, node: Node) -> None:
-        """Backwards: keep the place that the results are used along, and pass it to the operands."""
+        """Backwards: keep the place that the results are used along, and give it to operands."""
         placement = self._place_results(node)
-        hops = (
-            flow.upstream(node, placement.track) if placement and node not in self.obstacles else {}
-        )
+        is_blocked = node in self.obstacles
+        hops = flow.upstream(node, placement.track) if placement and not is_blocked else {}
         for i, value in enumerate(node.inputs):
             candidates, hop = self._candidates.get(value, []), hops.get(i)
             if placement and hop and not candidates:

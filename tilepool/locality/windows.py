@@ -63,9 +63,9 @@ class Need:
     def of(cls, track: Track, positions: Interval, idle: np.ndarray | bool = False) -> "Need":
         """Those `positions` that exist, in the tiles that are not `idle`."""
         first, stop = np.maximum(positions.first, 0), np.minimum(positions.stop, track.length)
-        idle = idle | (stop <= first)
-        if idle.any():  # type: ignore[union-attr]
-            first, stop = np.where(idle, track.length, first), np.where(idle, 0, stop)
+        empty = idle | (stop <= first)
+        if empty.any():
+            first, stop = np.where(empty, track.length, first), np.where(empty, 0, stop)
         return cls(track, first, stop)
 
     @property
@@ -138,7 +138,7 @@ Windows: TypeAlias = Sequence[Window | None]
 
 
 def windows_of(needs: Iterable[Need | None]) -> list[Window | None]:
-    return [need and need.window for need in needs]
+    return [None if need is None else need.window for need in needs]
 
 
 def window_shape(shape: Shape, windows: Windows) -> Shape:

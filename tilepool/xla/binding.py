@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from tilepool.xla.custom_rules import CustomRule
-from tilepool.xla.equations import Kind, body_of, kind_of
+from tilepool.xla.equations import Kind, body_of, kind_of, types_of
 from tilepool.xla.internals import (
     ClosedJaxpr,
     Jaxpr,
@@ -53,9 +53,8 @@ def evaluate(
 ) -> list[Array]:
     """`jaxpr_as_fun` under the current mesh, perhaps with other constants."""
     jaxpr, own = opened(jaxpr)
-    arrays = dict(
-        zip([*jaxpr.constvars, *jaxpr.invars], [*(consts or own), *operands], strict=True)
-    )
+    variables, given = [*jaxpr.constvars, *jaxpr.invars], [*(consts or own), *operands]
+    arrays: dict[object, Any] = dict(zip(variables, given, strict=True))
 
     def read(atom: Any) -> Array:
         return atom.val if type(atom) is Literal else arrays[atom]
@@ -74,7 +73,7 @@ def _moved(param: Any, mesh: AbstractMesh) -> Any:
         return tuple(_moved(entry, mesh) for entry in param)
     if not is_jaxpr(param):
         return param
-    types = [_type_on(mesh, var.aval) for var in opened(param)[0].invars]
+    types = [_type_on(mesh, aval) for aval in types_of(opened(param)[0].invars)]
     closed = jax.make_jaxpr(lambda *operands: evaluate(param, *operands))(*types)
     return closed if isinstance(param, ClosedJaxpr) else closed.jaxpr
 
@@ -82,7 +81,9 @@ def _moved(param: Any, mesh: AbstractMesh) -> Any:
 def _on(mesh: AbstractMesh, sharding: NamedSharding) -> NamedSharding:
     def explicit(entry: str | tuple[str, ...] | None) -> tuple[str, ...] | None:
         names = entry if isinstance(entry, tuple) else (entry,)
-        return tuple(name for name in names if name in mesh.explicit_axes) or None
+        return (
+            tuple(name for name in names if name is not None and name in mesh.explicit_axes) or None
+        )
 
     return NamedSharding(mesh, PartitionSpec(*map(explicit, sharding.spec)))
 

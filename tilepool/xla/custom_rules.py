@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from tilepool.xla.equations import Kind, kind_of
+from tilepool.xla.equations import Kind, kind_of, types_of
 from tilepool.xla.internals import (
     ClosedJaxpr,
     Jaxpr,
@@ -66,7 +66,7 @@ class CustomRule:
             moved, pull, results = jax.vjp(fn, *at, has_aux=True)
             return results, jax.linear_transpose(pull, moved)(tuple(tangents))
 
-        return self._traced(push, [self.eqn.invars[i].aval for i in self.moving])
+        return self._traced(push, types_of(self.eqn.invars[i] for i in self.moving))
 
     def pullback(self) -> ClosedJaxpr:
         """From the operands and the results' cotangents, to the results and the gradients."""
@@ -75,7 +75,7 @@ class CustomRule:
             _, pull, results = jax.vjp(fn, *at, has_aux=True)
             return results, pull(cotangents)
 
-        return self._traced(pull, [self.eqn.outvars[i].aval for i in self.moved])
+        return self._traced(pull, types_of(self.eqn.outvars[i] for i in self.moved))
 
     def _traced(self, transform: Callable[..., Any], linear: Sequence[ShapedArray]) -> ClosedJaxpr:
         eqn = self.eqn

@@ -3,8 +3,8 @@
 import enum
 import functools
 import os
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
@@ -13,16 +13,12 @@ from tilepool.xla.internals import ClosedJaxpr, Jaxpr, JaxprEqn, ShapedArray
 from tilepool.xla.jaxprs import inner_jaxprs, opened
 
 # Each only calls its one jaxpr.
+# fmt: off
 _CALLS = (
-    "jit",
-    "call",
-    "closed_call",
-    "eval_jaxpr",
-    "composite",
-    "custom_vmap_call",
-    "xla_metadata_call",
-    "tilepool_linear",
+    "jit", "call", "closed_call", "eval_jaxpr", "composite", "custom_vmap_call",
+    "xla_metadata_call", "tilepool_linear",
 )
+# fmt: on
 
 
 class Kind(enum.Enum):
@@ -64,7 +60,12 @@ def body_of(eqn: JaxprEqn) -> Jaxpr | ClosedJaxpr:
     return jax.make_jaxpr(results)(*(atom.aval for atom in eqn.invars))
 
 
-def checkpoint_policy(eqn: JaxprEqn) -> object:
+def types_of(atoms: Iterable[Any]) -> list[ShapedArray]:
+    """The types of variables and literals. JAX declares only a base class that has no shape."""
+    return [atom.aval for atom in atoms]
+
+
+def checkpoint_policy(eqn: JaxprEqn) -> Callable[..., bool] | None:
     return eqn.params["_prim"].policy if "_prim" in eqn.params else eqn.params["policy"]
 
 
@@ -120,21 +121,26 @@ def branch_for_this_platform(eqn: JaxprEqn) -> int | None:
     return next((i for i, own in enumerate(platforms) if own is None or names & set(own)), None)
 
 
+def frames_of(eqn: JaxprEqn) -> Sequence[Any]:
+    """The Python stack that made the equation, innermost first."""
+    traceback = eqn.source_info.traceback
+    return traceback.frames if traceback else ()
+
+
 def called_from(eqn: JaxprEqn, function: str) -> bool:
     """Whether a function of JAX's with that name made the equation."""
-    traceback = eqn.source_info.traceback
     return any(
         frame.function_name == function and frame.file_name.startswith(jax.__path__[0] + os.sep)
-        for frame in (traceback.frames if traceback else ())
+        for frame in frames_of(eqn)
     )
 
 
 def draws_by_position(eqn: JaxprEqn) -> bool:
     """Whether this `random_bits` is the default generator's, in the form that is known here."""
     with eqn.ctx.manager:
-        partitionable = jax.config.jax_threefry_partitionable
+        partitionable = jax.threefry_partitionable.value
     return (
-        str(eqn.invars[0].aval.dtype) == "key<fry>"
+        str(types_of(eqn.invars)[0].dtype) == "key<fry>"
         and partitionable
         and eqn.params.get("num_streams", 1) == 1
         and eqn.params.get("order") is None

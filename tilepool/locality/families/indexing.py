@@ -61,34 +61,25 @@ def _static_components(node: Node, dims: Sequence[int], sizes: Sequence[int]) ->
     found: dict[int, _Component] = {}
     for number, (source, entry) in enumerate(_sources(indices)):
         dim, length = dims[number], x.shape[dims[number]]
-        if (
-            not source.static
-            or not isinstance(length, int)
-            or sizes[dim] >= length
-            or 0 in source.shape
-        ):
+        has_room = isinstance(length, int) and sizes[dim] < length
+        if not (source.static and has_room) or 0 in source.shape:
             continue
-        source, index_dims = (
-            _before_broadcasting(source)
-            if entry is None
-            else (source, range(len(source.shape) - 1))
-        )
+        index_dims: Sequence[int] = range(len(source.shape) - 1)
+        if entry is None:
+            source, index_dims = _before_broadcasting(source)
         is_vector = sum(n > 1 for n in source.shape) == 1 and entry is None
         # A tile may round a float differently from the planner, unless it is given the result.
         floats = any(value.inexact for step in ancestors([source]) for value in step.outputs)
         margin, candidates = int(floats and not is_vector), []
-        for index_dim, (least, most) in zip(
-            index_dims, static.evaluate([source], _ranges, entry), strict=True
-        ):
+        ranges = static.evaluate([source], _ranges, entry)
+        for index_dim, (least, most) in zip(index_dims, ranges, strict=True):
             if len(least) > 1 and index_dim not in found:
                 least, most = least.astype(np.int64), most.astype(np.int64)
-                first, last = (
-                    end.clip(0, length - sizes[dim]) for end in (least - margin, most + margin)
-                )
+                room = length - sizes[dim]
+                first, last = (least - margin).clip(0, room), (most + margin).clip(0, room)
                 table = Table(first, last + sizes[dim] - 1, _ratio(first, length))
-                candidates.append(
-                    _Component(number, dim, int(index_dim), table, least if is_vector else None)
-                )
+                values = least if is_vector else None
+                candidates.append(_Component(number, dim, int(index_dim), table, values))
         best = min(candidates, key=lambda component: component.table.width, default=None)
         if best and best.table.width <= length / 2:
             found[best.index_dim] = best
@@ -109,9 +100,7 @@ def _components(node: Node) -> list[_Component]:
             found = _static_components(node, numbers.start_index_map, node.params["slice_sizes"])
         else:
             found = _static_components(node, numbers.scatter_dims_to_operand_dims, [1] * rank)
-            found = [
-                component for component in found if component.dim in numbers.inserted_window_dims
-            ]
+            found = [c for c in found if c.dim in numbers.inserted_window_dims]
         batch = numbers[-1]  # The batching dims of the indices.
         node.memo["components"] = [c for c in found if c.index_dim not in batch]
     return node.memo["components"]
@@ -167,32 +156,26 @@ def _gather_from_a_window(site: Site) -> Sequence[Array]:
 def _scatter(node: Node) -> Iterable[Path]:
     numbers, (target, _, updates) = node.params["dimension_numbers"], node.inputs[:3]
     dropped = [*numbers.inserted_window_dims, *numbers.operand_batching_dims]
-    for dim, update_dim in zip(
-        others(len(target.shape), dropped), numbers.update_window_dims, strict=True
-    ):
+    window_dims = others(len(target.shape), dropped)
+    for dim, update_dim in zip(window_dims, numbers.update_window_dims, strict=True):
         whole = target.shape[dim] == updates.shape[update_dim]
         if whole and dim not in numbers.scatter_dims_to_operand_dims:
             yield from (Path(0, dim, dim), Path(2, int(update_dim), dim))
     update_dims = dict(enumerate(others(len(updates.shape), numbers.update_window_dims)))
-    for dim, index_dim in zip(
-        numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True
-    ):
-        yield from (
-            Path(0, dim, dim),
-            Path(1, index_dim, dim),
-            Path(2, update_dims.pop(index_dim), dim),
-        )
+    batch_dims = numbers.operand_batching_dims
+    for dim, index_dim in zip(batch_dims, numbers.scatter_indices_batching_dims, strict=True):
+        yield Path(0, dim, dim)
+        yield Path(1, index_dim, dim)
+        yield Path(2, update_dims.pop(index_dim), dim)
     for _, dim, index_dim, table, _ in _components(node):
         rows = table.inverse(target.shape[dim])
-        yield from (
-            Path(0, dim, dim),
-            Path(1, index_dim, dim, rows),
-            Path(2, update_dims.pop(index_dim), dim, rows),
-        )
+        yield Path(0, dim, dim)
+        yield Path(1, index_dim, dim, rows)
+        yield Path(2, update_dims.pop(index_dim), dim, rows)
     is_small = target.size <= max(_LARGEST_SMALL_TABLE, updates.size // 4)
-    for index_dim, update_dim in (
-        update_dims.items() if node.name in REDUCING_SCATTERS and is_small else ()
-    ):
+    if node.name not in REDUCING_SCATTERS or not is_small:
+        return
+    for index_dim, update_dim in update_dims.items():
         yield from (Path(1, index_dim, reduced(index_dim)), Path(2, update_dim, reduced(index_dim)))
 
 

@@ -115,10 +115,8 @@ def _concatenate(node: Node) -> Iterable[Path]:
 @emitter("concatenate")
 def _joined_windows(site: Site) -> Sequence[Array]:
     """A tile that needs two operands has the end of one and the start of the next, so they fit."""
-    dim, present = (
-        site.node.params["dimension"],
-        [i for i, x in enumerate(site.arrays) if x is not None],
-    )
+    dim = site.node.params["dimension"]
+    present = [i for i, x in enumerate(site.arrays) if x is not None]
     joined = lax.concatenate([site.arrays[i] for i in present], dim)
     a, held = site.result.axis_on(dim), windows_of(site.result.needs)
     if a is None:
@@ -127,9 +125,10 @@ def _joined_windows(site: Site) -> Sequence[Array]:
     for i in present:
         need = site.operands[i].needs[a]
         assert need is not None
-        starts = np.where(
-            need.idle[0], starts, _offsets(site.node)[i] + need.window.starts - before
-        )
+        own_starts = _offsets(site.node)[i] + need.window.starts - before
+        starts = np.where(need.idle[0], starts, own_starts)
         before += need.window.size
-    held[a] = Window(held[a].track, before, starts)  # type: ignore[union-attr]
+    window = held[a]
+    assert window is not None
+    held[a] = Window(window.track, before, starts)
     return [cropped(joined, held, site.result)]

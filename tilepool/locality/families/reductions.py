@@ -53,9 +53,8 @@ _EXTREMES = {"scatter-max": "reduce_max", "scatter-min": "reduce_min"}
 def _axes_removed(node: Node) -> Iterable[Path]:
     removed = _reduced_dims(node)
     for i, value in enumerate(node.inputs):
-        yield from (
-            Path(i, dim, out_dim) for out_dim, dim in enumerate(others(len(value.shape), removed))
-        )
+        remaining = others(len(value.shape), removed)
+        yield from (Path(i, dim, out_dim) for out_dim, dim in enumerate(remaining))
     if node.name in REDUCERS:
         yield from (Path(0, dim, reduced(number)) for number, dim in enumerate(removed))
 
@@ -145,11 +144,9 @@ def _moments_whole(node: Node, counts: Array, means: Array, squares: Array) -> l
 
 
 def _monoid(node: Node) -> Any:
-    return (
-        node.params["call"].monoid
-        if "call" in node.params
-        else {"argmax": MAX, "argmin": MIN}[node.name]
-    )
+    if "call" in node.params:
+        return node.params["call"].monoid
+    return {"argmax": MAX, "argmin": MIN}[node.name]
 
 
 def _labels(site: Site, dim: int) -> Array:
@@ -160,14 +157,11 @@ def _winner_part(site: Site) -> list[Array]:
     node, x, present = site.node, site.arrays[0], _owned(site)
     if node.name == "winner":
         dim = _axis_of(node)
-        return list(
-            first_extreme(_monoid(node), x, _labels(site, dim), present & site.arrays[1], dim)
-        )
+        labels = _labels(site, dim)
+        return list(first_extreme(_monoid(node), x, labels, present & site.arrays[1], dim))
     (dim,) = _reduced_dims(node)
-    return [
-        part.squeeze(dim)
-        for part in first_extreme(_monoid(node), x, _labels(site, dim), present, dim)
-    ]
+    parts = first_extreme(_monoid(node), x, _labels(site, dim), present, dim)
+    return [part.squeeze(dim) for part in parts]
 
 
 def _winner_whole(node: Node, values: Array, labels: Array) -> list[Array]:
@@ -186,10 +180,8 @@ def _ranks(values: Array) -> Array:
 def _best(values: Array, labels: Array, k: int, dim: int) -> list[Array]:
     """The `k` largest values, the least label first among equals. A negative label is absent."""
     ends = [(0, max(0, k - n) if i == dim else 0, 0) for i, n in enumerate(values.shape)]
-    values, labels = (
-        lax.pad(values, np.zeros((), values.dtype), ends),
-        lax.pad(labels, np.int32(-1), ends),
-    )
+    values = lax.pad(values, np.zeros((), values.dtype), ends)
+    labels = lax.pad(labels, np.int32(-1), ends)
     *_, negated, values = lax.sort((labels >= 0, _ranks(values), -labels, values), dim, num_keys=3)
     return [lax.slice_in_dim(jnp.flip(array, dim), 0, k, axis=dim) for array in (values, -negated)]
 

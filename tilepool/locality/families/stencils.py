@@ -38,9 +38,8 @@ def _windows(node: Node) -> Iterable[Path]:
 @rule("select_and_scatter_add")
 def _unpooled_axes(node: Node) -> Iterable[Path]:
     params = node.params
-    axes = zip(
-        params["window_dimensions"], params["window_strides"], params["padding"], strict=True
-    )
+    sizes, strides = params["window_dimensions"], params["window_strides"]
+    axes = zip(sizes, strides, params["padding"], strict=True)
     return kept(node, but=[dim for dim, axis in enumerate(axes) if axis != (1, 1, (0, 0))])
 
 
@@ -48,9 +47,8 @@ def _unpooled_axes(node: Node) -> Iterable[Path]:
 def _pooling(node: Node) -> Iterable[Path]:
     call, rank = node.params["call"], len(node.outputs[0].shape)
     pooled = {w.axis + rank: w for w in call.windows}
-    links = {
-        dim: _link_of(w, call.mirrored) for dim, w in pooled.items() if w.stop - w.start < 2**31
-    }
+    short = {dim: w for dim, w in pooled.items() if w.stop - w.start < 2**31}
+    links = {dim: _link_of(w, call.mirrored) for dim, w in short.items()}
     per_input = len(node.inputs) - call.per_window
     yield from kept(node, range(per_input), but=pooled)
     yield from kept(node, range(per_input, len(node.inputs)), but=pooled.keys() - links)
@@ -59,9 +57,8 @@ def _pooling(node: Node) -> Iterable[Path]:
 
 def _link_of(w: Windows, mirrored: bool) -> Link:
     link = w.link
-    if (
-        mirrored
-    ):  # At the far end, an even filter's reflection reaches one further back than it does.
+    if mirrored:
+        # At the far end, an even filter's reflection reaches one further back than it does.
         return dataclasses.replace(link, low=-(w.size // 2))
     if w.dilation > 1 and max(-w.start, w.stop - w.length) >= w.extent - w.dilation:
         # On an input shorter than the dilation, some windows would hold no element.
@@ -88,5 +85,6 @@ def _band_between_windows(site: Site) -> Sequence[Array]:
     band, (x,), (source,) = site.node.params["call"], site.arrays, site.operands
     dim = band.axis + x.ndim
     # Zero weights would not stop a NaN.
-    x = source.masked(x, 0, [source.axis_on(dim)])
+    a = source.axis_on(dim)
+    x = source.masked(x, 0, [] if a is None else [a])
     return [band.between(x, source.coordinates(dim), site.result.coordinates(dim))]
