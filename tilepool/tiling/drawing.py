@@ -28,7 +28,7 @@ class _Axis(NamedTuple):
 def draw(
     image: Sequence[int], main: StagePlan, stages: Sequence[StagePlan], caption: Sequence[str]
 ) -> str:
-    """Two axes of the `main` stage, with a close-up if its tiles are many, and below it each stage."""
+    """Two axes of the `main` stage, with a close-up if it has many tiles, then each stage."""
     axes = _axes(image, main)
     views = [[axis.length for axis in axes]]
     if max(len(axis.starts) for axis in axes) > 4 * _DETAIL_TILES:
@@ -44,7 +44,8 @@ def draw(
         shapes += _stage(image, i + 1, stage, column * (_SMALL_SIDE + _GAP), top + row * row_height)
     height = top + math.ceil(len(shown) / _PANELS_PER_ROW) * row_height
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{2 * _SIDE + 2 * _GAP}" height="{height:g}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{2 * _SIDE + 2 * _GAP}" '
+        f'height="{height:g}" '
         f'font-family="monospace" font-size="12" fill="#777">{"".join(shapes)}</svg>'
     )
 
@@ -72,7 +73,8 @@ def _stage(
 
 def _text(lines: Sequence[str], left: float, top: float) -> list[str]:
     return [
-        f'<text x="{left:g}" y="{top + _LINE * i:g}" xml:space="preserve">{html.escape(line)}</text>'
+        f'<text x="{left:g}" y="{top + _LINE * i:g}" xml:space="preserve">'
+        f"{html.escape(line)}</text>"
         for i, line in enumerate(lines, 1)
     ]
 

@@ -129,10 +129,8 @@ class Footprint:
         self._nodes, self._gradient, self._as_traced = nodes, gradient, as_traced
         self._makers = {value: node for node in nodes for value in node.outputs}
         reads = (value for node in nodes for value in _primal_inputs(node) if value.shape)
-        self.sources: list[Source] = [
-            *nodes,
-            *dict.fromkeys(v for v in reads if v not in self._makers),
-        ]
+        given = dict.fromkeys(value for value in reads if value not in self._makers)
+        self.sources: list[Source] = [*nodes, *given]
         self._numbers = {source: number for number, source in enumerate(self.sources)}
         values = list(self._values(results))
         buffers = [*values, *self._scratch()]
@@ -144,17 +142,16 @@ class Footprint:
         for value in results:
             if value in self._makers:
                 self._result_bytes[self._number(value)] += bytes_in_use(value)
-        self.work = np.array(
-            [work_of(s) if isinstance(s, Node) else 0 for s in self.sources], float
-        )
+        works = [work_of(source) if isinstance(source, Node) else 0 for source in self.sources]
+        self.work = np.array(works, float)
 
     def peak(self, shares: np.ndarray, read_whole: np.ndarray) -> float:
         """Bytes, if each source has that share of its value, of which some is `read_whole`."""
         sizes = self._nbytes * (shares[self._source] - self._is_read * read_whole[self._source])
         times = 2 * len(self._nodes) + 3
-        changes = np.bincount(self._birth, sizes, times) - np.bincount(
-            self._death + 1, sizes, times
-        )
+        taken = np.bincount(self._birth, sizes, times)
+        freed = np.bincount(self._death + 1, sizes, times)
+        changes = taken - freed
         gap = sizes[self._is_value].max(initial=0)
         return _MARGIN * changes.cumsum().max() + gap + _BYTES_PER_NODE * len(self._nodes)
 
@@ -177,16 +174,11 @@ class Footprint:
             fuses, is_cheap = node.name in FUSED, is_view or node.name in CHEAP
             for value in node.outputs:
                 use = uses[value]
-                is_kept = (
-                    use.unfused or not fuses or (not is_cheap and (use.count > 1 or self._gradient))
-                )
+                is_reused = use.count > 1 or self._gradient
+                is_kept = use.unfused or not fuses or (is_reused and not is_cheap)
                 if is_kept or (use.count > 1 and not is_view):
-                    yield _Buffer(
-                        time,
-                        bytes_in_use(value),
-                        time,
-                        last if self._gradient else max(time, use.last),
-                    )
+                    death = last if self._gradient else max(time, use.last)
+                    yield _Buffer(time, bytes_in_use(value), time, death)
                 if fuses and (is_cheap or not is_kept):  # It is computed again in each fusion.
                     until = max(until, use.last_fused)
             for value in _primal_inputs(node):
@@ -195,12 +187,12 @@ class Footprint:
                 use.last = max(use.last, until)
                 use.last_fused = max(use.last_fused, until * (fuses or node.name in _MOVES))
                 use.unfused |= not fuses and node.name not in _MOVES
-        for value in self.sources[end:]:
-            assert isinstance(value, Value)
-            death = last if self._gradient else uses[value].last
-            yield _Buffer(self._numbers[value], bytes_in_use(value), 0, death, is_read=True)
+        for read in self.sources[end:]:
+            assert isinstance(read, Value)
+            death = last if self._gradient else uses[read].last
+            yield _Buffer(self._numbers[read], bytes_in_use(read), 0, death, is_read=True)
             if self._gradient:  # Its cotangent, or a weight's gradient and their sum so far.
-                yield _Buffer(self._numbers[value], 2 * bytes_in_use(value), end, last)
+                yield _Buffer(self._numbers[read], 2 * bytes_in_use(read), end, last)
 
     def _scratch(self) -> Iterator[_Buffer]:
         end = len(self._nodes)
@@ -211,18 +203,16 @@ class Footprint:
             when = 2 * end - time if self._gradient else time
             for value in _primal_inputs(node):
                 if value.shape:
-                    yield _Buffer(
-                        self._number(value), of_operands * bytes_in_use(value), when, when
-                    )
+                    nbytes = of_operands * bytes_in_use(value)
+                    yield _Buffer(self._number(value), nbytes, when, when)
             if node.name == "random_bits":  # These wait for nothing, so XLA may start all at once.
                 yield _Buffer(time, _BYTES_PER_DRAW * node.outputs[0].size, 0, when)
             results = of_results * sum(map(bytes_in_use, node.outputs))
             yield _Buffer(time, results + _memory_inside(node, self._gradient), when, when)
 
     def _copies(self, node: Node) -> tuple[float, float]:
-        of_operands, of_results = (
-            (0, 0) if node.name in FUSED else _COPIES.get(node.name, _USUAL_COPIES)
-        )
+        copies: tuple[float, float] = _COPIES.get(node.name, _USUAL_COPIES)
+        of_operands, of_results = (0, 0) if node.name in FUSED else copies
         if not self._gradient:
             return of_operands, of_results
         if node.name == "conv_general_dilated":

@@ -27,7 +27,7 @@ _MOST_STAGES_LISTED = 12
 class TilePlan:
     """The tiles laid over an image. It prints as a summary, and draws itself in a notebook.
 
-    `tile_shape`, `grid_shape`, `starts` and `halo` are those of the last stage that reads the image.
+    `tile_shape`, `grid_shape`, `starts` and `halo` are those of the last stage to read the image.
 
     Attributes:
         output_shape: The result's shape, or a pytree of shapes.

@@ -53,7 +53,7 @@ def _replaced(value: Any, kinds: Any, replace: Callable[[Any], Any]) -> Any:
 def _linen_variables(fn: Any, depth: int = 2) -> Iterator[dict[str, Any]]:
     """The mutable dicts of every bound Linen module that `fn` is, wraps or closes over."""
     root = getattr(getattr(fn, "scope", None), "root", None)
-    pending = [root.variables()] if getattr(root, "mutable", False) else []  # type: ignore[union-attr]
+    pending = [root.variables()] if root is not None and getattr(root, "mutable", False) else []
     while pending:
         yield (variables := pending.pop())
         pending += [value for value in variables.values() if isinstance(value, dict)]

@@ -22,7 +22,7 @@ _COPIES = 4
 
 
 class StepBudget:
-    """The step is chosen before it is known whether there will be a gradient, so it allows for one."""
+    """The step allows for a gradient, as it is chosen before anyone knows if there is one."""
 
     def __init__(
         self, trace: Trace, part: Part, canvases: Sequence[Canvas], limits: Limits

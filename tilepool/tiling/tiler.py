@@ -46,7 +46,8 @@ class Tiler:
         tile_shape = self.options.tile_shape
         if isinstance(tile_shape, str):
             raise TypeError(
-                f"tile_shape={tile_shape!r} is not a shape.\nFor a budget, write memory={tile_shape!r}."
+                f"tile_shape={tile_shape!r} is not a shape.\n"
+                f"For a budget, write memory={tile_shape!r}."
             )
         if tile_shape is not None:
             arguments.integers("tile_shape", tile_shape)
@@ -90,11 +91,15 @@ class Tiler:
             tiles_per_step=None if step is None else arguments.integer("tiles_per_step", step),
         )
 
-    def limits(self, subnet: Subnet, **others: bool) -> Limits:
+    def limits(
+        self, subnet: Subnet, *, gradient: bool = False, streamed: bool = False, skips: bool = False
+    ) -> Limits:
         options = self.options
         limits = self._limits(None if options.tile_shape is None else subnet.tile_shape)
         devices = 1 if options.mesh_axis is None else devices_along(options.mesh_axis)
-        return dataclasses.replace(limits, devices=devices, **others)  # type: ignore[arg-type]
+        return dataclasses.replace(
+            limits, devices=devices, gradient=gradient, streamed=streamed, skips=skips
+        )
 
     def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         x = as_arrays(x, as_image)

@@ -83,13 +83,13 @@ class OnMesh:
         if not isinstance(buffer, Padded):
             return self._split(buffer, None).reshape(shape)
         array = self._split(buffer.array, None)
-        return lax.slice_in_dim(array, 0, buffer.shape[buffer.axis], axis=buffer.axis).reshape(
-            shape
-        )
+        unpadded = lax.slice_in_dim(array, 0, buffer.shape[buffer.axis], axis=buffer.axis)
+        return unpadded.reshape(shape)
 
     def output(self, buffer: Array | Padded, shape: Shape) -> Array:
-        is_ready = not isinstance(buffer, Padded) and buffer.shape == shape
-        return buffer if is_ready else self.whole(buffer, shape)  # type: ignore[return-value]
+        if not isinstance(buffer, Padded) and buffer.shape == shape:
+            return buffer
+        return self.whole(buffer, shape)
 
     def run(self, one: Pass, reads: Sequence[Read]) -> list[Array | Padded]:
         padded = {
@@ -121,10 +121,8 @@ class OnMesh:
             axis_names={self.name},
             check_vma=False,
         )
-        shapes = [
-            *(canvas.shape for canvas in one.canvases),
-            *(reads[i].shape for i in one.handed_on),
-        ]
+        shapes = [canvas.shape for canvas in one.canvases]
+        shapes += [reads[i].shape for i in one.handed_on]
         results = zip(jax.jit(mapped)(inputs, constants), written, shapes, strict=True)
         return [
             Padded(y, shape, shard.axis) if shard and shape[shard.axis] % self.devices else y

@@ -61,32 +61,24 @@ class Split:
         self._one, self._devices = one, devices
         self._owners = [self._owners_of(part, shapes) for part in one.parts]
         self.thin: Shard | None = None
-        self.reads = [
-            self._shard(
-                [part.reads[i] for part in one.parts],
-                shape,
-                lambda axis, i=i: padded.get(i) == axis,
-            )  # type: ignore[misc]
-            for i, shape in enumerate(shapes)
-        ]
-        self.writes = [
-            None
-            if canvas.role is Role.STATISTIC
-            else self._shard(
-                [part.writes[i].frame for part in one.parts],
-                canvas.shape,
-                lambda _, c=canvas: c.role is Role.SCRATCH,
-            )  # type: ignore[misc]
-            for i, canvas in enumerate(one.canvases)
-        ]
-        self._canvas_shapes = list(
-            map(_shapes_of_pieces, (c.shape for c in one.canvases), self.writes)
-        )
+        self.reads = [self._read_shard(i, shape, padded.get(i)) for i, shape in enumerate(shapes)]
+        self.writes = [self._write_shard(i, canvas) for i, canvas in enumerate(one.canvases)]
+        written = zip(one.canvases, self.writes, strict=True)
+        self._canvas_shapes = [_shapes_of_pieces(canvas.shape, shard) for canvas, shard in written]
         # Sums stay wide until the neighbours' shares are in.
         canvases = [Canvas(shape) for shape in _joined(self._canvas_shapes)]
-        self.local = Pass(
-            list(map(self._local, one.parts, self._owners)), canvases, one.tiles_per_step
-        )
+        parts = list(map(self._local, one.parts, self._owners))
+        self.local = Pass(parts, canvases, one.tiles_per_step)
+
+    def _read_shard(self, i: int, shape: Shape, padded_axis: int | None) -> Shard | None:
+        frames = [part.reads[i] for part in self._one.parts]
+        return self._shard(frames, shape, lambda axis: axis == padded_axis)
+
+    def _write_shard(self, i: int, canvas: Canvas) -> Shard | None:
+        if canvas.role is Role.STATISTIC:
+            return None
+        frames = [part.writes[i].frame for part in self._one.parts]
+        return self._shard(frames, canvas.shape, lambda _: canvas.role is Role.SCRATCH)
 
     def _owners_of(self, part: Part, shapes: Sequence[Shape]) -> np.ndarray:
         if part.evenly_spread:
@@ -94,9 +86,8 @@ class Split:
         span = part.reads[0][0]
         assert span is not None
         starts, stops = _clipped(span, shapes[0])
-        return np.minimum(
-            (starts + stops - 1) * self._devices // (2 * shapes[0][span.axis]), self._devices - 1
-        )
+        owners = (starts + stops - 1) * self._devices // (2 * shapes[0][span.axis])
+        return np.minimum(owners, self._devices - 1)
 
     def _shard(
         self, frames: Sequence[Frame], shape: Shape, can_pad: Callable[[int], bool]
@@ -149,23 +140,20 @@ class Split:
         self, routes: Sequence[Route], bodies: Sequence[Body], inputs: Sequence[Array], name: str
     ) -> list[Array]:
         """The steps of the `local` pass, on one device's shards."""
-        bounds = np.array(
-            [owners.searchsorted(range(self._devices + 1)) for owners in self._owners]
-        )
+        devices = range(self._devices + 1)
+        bounds = np.array([owners.searchsorted(devices) for owners in self._owners])
         rows = lax.dynamic_slice_in_dim(bounds.astype(np.int32), lax.axis_index(name), 2, 1)
-        operands = [
-            _with_margins(x, s, name) if s else [x] for x, s in zip(inputs, self.reads, strict=True)
-        ]
+        pairs = zip(inputs, self.reads, strict=True)
+        operands = [_with_margins(x, shard, name) if shard else [x] for x, shard in pairs]
         shapes = _joined(self._canvas_shapes)
         handed_on = [sum(map(len, operands[:i])) for i in self._one.handed_on]
         results = sweep(routes, bodies, _joined(operands), shapes, rows=rows, handed_on=handed_on)
-        totals = zip(
-            self._one.canvases, self.writes, _grouped(results, self._canvas_shapes), strict=True
-        )
-        return [
+        groups = _grouped(results, self._canvas_shapes)
+        settled = [
             canvas.settled(_with_spill(group, shard, name) if shard else _summed(group[0], name))
-            for canvas, shard, group in totals
-        ] + results[len(shapes) :]
+            for canvas, shard, group in zip(self._one.canvases, self.writes, groups, strict=True)
+        ]
+        return settled + results[len(shapes) :]
 
 
 def _summed(x: Array, name: str) -> Array:
@@ -173,9 +161,9 @@ def _summed(x: Array, name: str) -> Array:
 
 
 def _shapes_of_pieces(shape: Shape, shard: Shard | None) -> list[Shape]:
-    return (
-        [resized(shape, [shard.axis], [piece.size]) for piece in shard.pieces] if shard else [shape]
-    )
+    if shard is None:
+        return [shape]
+    return [resized(shape, [shard.axis], [piece.size]) for piece in shard.pieces]
 
 
 def _clipped(span: Span, shape: Sequence[int]) -> np.ndarray:
@@ -195,9 +183,8 @@ def _grouped(items: Sequence[Any], like: Sequence[Sequence[Any]]) -> list[list[A
 def _sent(x: Array, name: str, towards: int) -> Array:
     """Pass `x` to the next device. The one that has no neighbour behind it gets zeros."""
     count = lax.axis_size(name)
-    return lax.ppermute(
-        x, name, [(i, i + towards) for i in range(count) if 0 <= i + towards < count]
-    )
+    neighbours = [(i, i + towards) for i in range(count) if 0 <= i + towards < count]
+    return lax.ppermute(x, name, neighbours)
 
 
 def _with_margins(x: Array, shard: Shard, name: str) -> list[Array]:

@@ -41,7 +41,7 @@ def _columns(
 
 
 class Stretch(NamedTuple):
-    """Tiles of one part that are `running`, in its own grid. Those that are not `own` are repeats."""
+    """Tiles of one part that are `running`, in its own grid. Those not its `own` are repeats."""
 
     part: int
     own: Panel

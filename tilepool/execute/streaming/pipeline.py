@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -76,7 +76,7 @@ class Pipeline:
         self,
         one: Pass,
         sources: Sequence[Source],
-        destinations: dict[int, Callable[..., Writer]],
+        destinations: Mapping[int, Callable[..., Writer]],
         skip: Callable[[list[np.ndarray]], Any] | None,
         needs_every_tile: bool,
     ) -> None:

@@ -26,9 +26,9 @@ def _is_whole(dtype: DTypeLike) -> bool:
 
 def canvas_of_sums(output: Canvas) -> Canvas:
     """What tiles add into to give `output`."""
-    if not _is_whole(output.dtype):
+    if output.dtype is None or not _is_whole(output.dtype):
         return output
-    digits = _Digits(output.dtype)
+    digits = _Digits(np.dtype(output.dtype))
     return output._replace(
         shape=(*output.shape, 1 + digits.count), dtype=digits.unsigned, decode=digits.mean
     )

@@ -1,5 +1,6 @@
 """The grids that a stage could have, from the cheapest to the smallest, and what each costs."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -31,7 +32,7 @@ class Estimate(NamedTuple):
 
 
 class _AxisShares(NamedTuple):
-    """For each count of tiles along an axis, a row with the share of each source that a tile has."""
+    """For each count of tiles along an axis, a row with a tile's share of each source."""
 
     counts: np.ndarray
     held: np.ndarray
@@ -44,9 +45,8 @@ class _AxisShares(NamedTuple):
 class Grids:
     def __init__(self, stage: Stage, limits: Limits) -> None:
         self.stage, self.limits = stage, limits
-        self._footprint = Footprint(
-            list(primal_leaves(stage.nodes)), stage.targets, limits.gradient
-        )
+        nodes = list(primal_leaves(stage.nodes))
+        self._footprint = Footprint(nodes, stage.targets, limits.gradient)
         self.images = [value for value in stage.reads if value.from_image and not value.producer]
         sources = enumerate(self._footprint.sources)
         self._resizes = [(i, s) for i, s in sources if isinstance(s, Node) and s.name == "banded"]
@@ -66,9 +66,8 @@ class Grids:
         for a, division in enumerate(divisions):
             layout = self.stage.lay_all(a, division)
             tiles = np.arange(division.count)[None]
-            shares.append(
-                self._shares(a, np.array([division.count]), tiles, layout and layout.needs)
-            )
+            needs = None if layout is None else layout.needs
+            shares.append(self._shares(a, np.array([division.count]), tiles, needs))
         return self._estimate(shares, [0] * len(shares))
 
     def fewest(self, a: int) -> int:
@@ -87,9 +86,8 @@ class Grids:
         counts = counts * devices if most > 1 else counts
         cut = np.maximum(counts, 2)  # One tile needs no layout, and would join both ends of this.
         tiles = np.stack([0 * cut, 0 * cut + 1, cut // 2, cut - 1], 1)
-        shares = self._shares(
-            a, counts, tiles, self.stage.lay(a, cut, tiles).needs if most > 1 else None
-        )
+        needs = self.stage.lay(a, cut, tiles).needs if most > 1 else None
+        shares = self._shares(a, counts, tiles, needs)
         if not self.limits.tile_shape or most == 1:
             return shares
         allowed = shares.longest_read <= self.limits.tile_shape[a]
@@ -109,9 +107,8 @@ class Grids:
             longest[uncut & (longest > 0)] = self.stage.outline.axes[a].length
         if a == 0 and self.limits.devices > 1:
             exchanged += self._exchanged(needs, tiles * self.limits.devices // counts[:, None])
-        return _AxisShares(
-            counts, held.T.copy(), computed.T.copy(), whole.T.copy(), longest, exchanged
-        )
+        held, computed, whole = held.T.copy(), computed.T.copy(), whole.T.copy()
+        return _AxisShares(counts, held, computed, whole, longest, exchanged)
 
     def _exchanged(self, needs: AxisNeeds | None, owners: np.ndarray) -> np.ndarray | float:
         """A device gets margins from its neighbours, or else the whole of a sharded value."""
@@ -123,9 +120,8 @@ class Grids:
                 share: np.ndarray | float = 1.0
                 if need:
                     shard = ceil_div(need.track.length, self.limits.devices)
-                    beyond = np.maximum(
-                        owners * shard - need.first, need.stop - (owners + 1) * shard
-                    ).max(1, initial=0)
+                    before, after = owners * shard - need.first, need.stop - (owners + 1) * shard
+                    beyond = np.maximum(before, after).max(1, initial=0)
                     share = np.where(beyond > shard, 1, 4 * beyond / need.track.length)
                 total += share * value.nbytes * (1 + self.limits.gradient)
         return total
@@ -137,10 +133,9 @@ class Grids:
         ]
         counts = tuple(int(axis.counts) for axis in chosen)
         tiles = math.prod(counts)
-        held, computed, whole = (
-            math.prod(getattr(axis, name) for axis in chosen)
-            for name in ("held", "computed", "whole")
-        )
+        held = functools.reduce(np.multiply, [axis.held for axis in chosen])
+        computed = functools.reduce(np.multiply, [axis.computed for axis in chosen])
+        whole = functools.reduce(np.multiply, [axis.whole for axis in chosen])
         work = tiles * float(self._footprint.work @ computed)
         # Short rows make kernels slow, so of two equal grids the one that cuts the front wins.
         rows_cost = _POSITIONS_PER_ROW * (counts[-1] - 1) / self.stage.outline.axes[-1].length
@@ -150,9 +145,8 @@ class Grids:
             copies = _COPIES_ON_A_MESH * (1 + self.limits.gradient)
             memory += copies * self._footprint.at_the_ends(held, whole)
         other = sum(float(axis.exchanged) for axis in chosen) + self._partial_bytes(counts)
-        return Estimate(
-            counts, work, work * (1 + rows_cost) + tiles * _WORK_PER_TILE, memory, other
-        )
+        cost = work * (1 + rows_cost) + tiles * _WORK_PER_TILE
+        return Estimate(counts, work, cost, memory, other)
 
     def _matrix_bytes(self, held: Sequence[np.ndarray]) -> float:
         """A resize multiplies by a matrix, whose sides are both as long as a window."""
@@ -167,18 +161,12 @@ class Grids:
         return total
 
     def _partial_bytes(self, counts: Sequence[int]) -> float:
-        statistics = {
-            v.producer for v in self.stage.targets if v.producer in self.stage.outline.statistics
-        }
-        return sum(
-            2
-            * math.prod(slots(self.stage, node, counts).values())
-            * REDUCERS[node.name].parts
-            * 4
-            * node.outputs[0].size
-            for node in statistics
-            if node
-        )
+        producers = {value.producer for value in self.stage.targets if value.producer}
+        total = 0
+        for node in producers & self.stage.outline.statistics:
+            arrays = math.prod(slots(self.stage, node, counts).values()) * REDUCERS[node.name].parts
+            total += 2 * arrays * 4 * node.outputs[0].size
+        return total
 
     def _smaller_and_smaller(self) -> Iterator[Estimate]:
         """Each grid has one more step along the axis where that saves most memory for its cost."""
@@ -196,7 +184,8 @@ class Grids:
             if not steps:
                 return
             candidates = [(self._estimate(self._tried, step), step) for step in steps]
-            current, rows = min(candidates, key=lambda pair, now=current: _price(now, pair[0]))  # type: ignore[misc]
+            prices = [_price(current, estimate) for estimate, _ in candidates]
+            current, rows = candidates[prices.index(min(prices))]
 
 
 def _price(current: Estimate, following: Estimate) -> tuple[bool, float]:

@@ -1,4 +1,4 @@
-"""Marks the values at which XLA must stop fusing, so that its memory is what the planner expects."""
+"""Marks the values at which XLA must stop fusing, so that its memory is as planned."""
 
 import collections
 

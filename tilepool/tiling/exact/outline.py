@@ -88,7 +88,8 @@ class Outline:
         return levels
 
     def _ordered_levels(self, tiled: Collection[Node]) -> list[list[Node]]:
-        levels, due = self._levels(), {}  # type: ignore[var-annotated]
+        levels = self._levels()
+        due: dict[int, list[Node]] = {}
         for node, level in levels.items():
             if self.is_final(node) or node.name == "output":
                 due.setdefault(level, []).append(node)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -38,9 +38,8 @@ def run_plan(plan: Plan, executor: Executor, inputs: Sequence[Buffer]) -> list[B
         if planned.direct:
             values.run_whole(planned.stage.nodes, planned.stage.targets)
         else:
-            read_later = {
-                value for later in plan.stages[number + 1 :] for value in later.stage.reads
-            }
+            later_stages = plan.stages[number + 1 :]
+            read_later = {value for later in later_stages for value in later.stage.reads}
             _TiledStage(plan, planned).run(values, read_later if plan.limits.gradient else set())
         values.free(before - planned.stored)
         before = planned.stored
@@ -69,17 +68,21 @@ class _Values:
 
     def _evaluate(self, nodes: Sequence[Node], kept: Sequence[Value]) -> None:
         made = {value for node in nodes for value in node.outputs}
-        given = {v: self._array(v) for node in nodes for v in node.reads if v not in made}
-        results = running.run([running.whole(node) for node in nodes], given, kept)  # type: ignore[arg-type]
+        reads = (value for node in nodes for value in node.reads if value not in made)
+        given: dict[Hashable, Array] = {value: self._array(value) for value in reads}
+        results = running.run([running.whole(node) for node in nodes], given, kept)
         self._arrays.update(zip(kept, results, strict=True))
 
     def _array(self, value: Value) -> Array:
         if value in self.buffers:
             return self.executor.whole(self.buffers[value], value.shape)
-        return running.look_up(self._arrays, value)  # type: ignore[arg-type, return-value]
+        return running.look_up(self._arrays, value)  # type: ignore[return-value]
 
     def buffer(self, value: Value) -> Buffer:
-        return self.buffers[value] if value in self.buffers else jnp.asarray(*self.arrays([value]))
+        if value in self.buffers:
+            return self.buffers[value]
+        (array,) = self.arrays([value])
+        return jnp.asarray(array)
 
     def keep(self, value: Value, array: Array) -> None:
         self._arrays[value] = array
@@ -107,10 +110,14 @@ def _framed(shape: Shape, needs: Needs) -> _Framed:
         if window and min(w.track.inner for w in below) == window.track.inner:
             windows[a] = window.refined(1)
     view = view_of(shape, [w and whole_window(w.track, 1) for w in windows])
-    spans = zip(windows, view.dims, strict=True)
-    return _Framed(
-        view.shape, tuple(w and Span(dim, w.size, tuple(w.starts.tolist())) for w, dim in spans)
-    )  # type: ignore[arg-type]
+    return _Framed(view.shape, tuple(map(_span, windows, view.dims)))
+
+
+def _span(window: Window | None, dim: int | None) -> Span | None:
+    if window is None:
+        return None
+    assert dim is not None
+    return Span(dim, window.size, tuple(window.starts.tolist()))
 
 
 def _monotone(need: Need) -> Window:
@@ -118,6 +125,10 @@ def _monotone(need: Need) -> Window:
     busy = np.flatnonzero(~need.idle[0])
     nearest = busy[(np.searchsorted(busy, np.arange(need.idle.size), "right") - 1).clip(0)]
     return need.window._replace(starts=need.window.starts[nearest])
+
+
+def _positions_in(patch: Patch) -> int:
+    return math.prod(need.window.size for need in patch.needs if need)
 
 
 class _Writing(NamedTuple):
@@ -148,11 +159,11 @@ class _TiledStage:
         writings = list(self._writings())
 
         def on_tile(index: Array, *tiles: Array) -> list[Array]:
-            given = {INDEX: index, **shared}
+            given: dict[Hashable, Array] = {INDEX: index}
+            given.update(shared.items())
             for patch, tile in zip(patches, tiles, strict=True):
-                given[patch.key] = tile.reshape(
-                    window_shape(patch.value.shape, windows_of(patch.needs))
-                )
+                shape = window_shape(patch.value.shape, windows_of(patch.needs))
+                given[patch.key] = tile.reshape(shape)
             results = self._program.run(given, [writing.item for writing in writings])
             pairs = zip(results, writings, strict=True)
             return [jnp.reshape(y, tile_shape(w.canvas.shape, w.write.frame)) for y, w in pairs]
@@ -174,12 +185,10 @@ class _TiledStage:
             for i, p in enumerate(patches)
             if p.value in read_later and p.value in values.buffers
         }
-        one = Pass(
-            [part], [w.canvas for w in writings], self._tiles_per_step(), tuple(handed_on.values())
-        )
-        reads = [
-            Read(values.buffer(p.value), own.shape) for p, own in zip(patches, framed, strict=True)
-        ]
+        canvases = [writing.canvas for writing in writings]
+        one = Pass([part], canvases, self._tiles_per_step(), tuple(handed_on.values()))
+        buffers = [values.buffer(patch.value) for patch in patches]
+        reads = [Read(buffer, own.shape) for buffer, own in zip(buffers, framed, strict=True)]
         results = values.executor.run(one, reads)
         values.buffers.update(zip(handed_on, results[len(writings) :], strict=True))
         self._collect(values, writings, results)
@@ -195,25 +204,16 @@ class _TiledStage:
 
     def _shown_to_skip(self, windowed: Sequence[Patch]) -> list[Patch]:
         """A stream's `skip` is shown a tile of each image, as the first inputs of a pass."""
-        if not self._plan.limits.skips or not any(
-            v in self._plan.graph.outputs for v in self._stage.targets
-        ):
+        gives_output = any(value in self._plan.graph.outputs for value in self._stage.targets)
+        if not (self._plan.limits.skips and gives_output):
             return []
         shown = []
         for image in (value for value in self._plan.graph.inputs if value.from_image):
-            read = [patch for patch in windowed if patch.value is image]
-            largest = max(
-                read,
-                key=lambda patch: math.prod(n.window.size for n in patch.needs if n),
-                default=None,
-            )
-            shown.append(
-                largest
-                or Patch(
-                    image,
-                    tuple(self._stage.own_part(a, n, image) for a, n in enumerate(self._counts)),
-                )
-            )
+            if read := [patch for patch in windowed if patch.value is image]:
+                shown.append(max(read, key=_positions_in))
+            else:
+                owned = (self._stage.own_part(a, n, image) for a, n in enumerate(self._counts))
+                shown.append(Patch(image, tuple(owned)))
         return shown
 
     def _writings(self) -> Iterable[_Writing]:
@@ -241,19 +241,18 @@ class _TiledStage:
         lead = len(kept_apart)
         frame = [span and Span(span.axis + lead, span.size, span.starts) for span in framed.frame]
         for dim, (a, count) in enumerate(kept_apart.items()):
-            frame[a] = Span(
-                dim, 1, tuple(i * count // self._counts[a] for i in range(self._counts[a]))
-            )
+            tiles = self._counts[a]
+            frame[a] = Span(dim, 1, tuple(i * count // tiles for i in range(tiles)))
         canvas = Canvas((*kept_apart.values(), *framed.shape), None, Role.STATISTIC)
         write = Write(tuple(frame), functools.partial(self._mask, *framed, patch, lead))
         return (_Writing(Partial(node, i), canvas, write) for i in range(REDUCERS[node.name].parts))
 
     def _mask(self, shape: Shape, frame: Frame, patch: Patch, lead: int, index: Array) -> Array:
         """What a tile owns. Along an axis that the value lacks, the first tile owns all."""
-        spans = zip(patch.needs, frame, strict=True)
         needs = tuple(
-            span and need.regrouped_as(span.axis, shape[span.axis]) for need, span in spans
-        )  # type: ignore[union-attr]
+            need.regrouped_as(span.axis, shape[span.axis]) if need and span else None
+            for need, span in zip(patch.needs, frame, strict=True)
+        )
         mask = Place(shape, needs, index).needed()
         mask = jnp.ones((1,) * len(shape), bool) if mask is None else mask
         for a, (need, count) in enumerate(zip(patch.needs, self._counts, strict=True)):
@@ -265,7 +264,7 @@ class _TiledStage:
         self, values: _Values, writings: Sequence[_Writing], results: Sequence[Buffer]
     ) -> None:
         parts: dict[Node, list[Array]] = {}
-        for (item, canvas, _), buffer in zip(writings, results, strict=False):
+        for (item, _, _), buffer in zip(writings, results, strict=False):
             if isinstance(item, Patch):
                 values.buffers[item.value] = buffer
                 continue
@@ -273,7 +272,6 @@ class _TiledStage:
             stack = values.executor.whole(buffer, (count, *item.node.outputs[0].shape))
             parts.setdefault(item.node, []).append(stack)
         for node, stacks in parts.items():
-            for value, array in zip(
-                node.outputs, REDUCERS[node.name].combine(node, *stacks), strict=True
-            ):
+            combined = REDUCERS[node.name].combine(node, *stacks)
+            for value, array in zip(node.outputs, combined, strict=True):
                 values.keep(value, array)

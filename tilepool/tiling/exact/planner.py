@@ -6,7 +6,7 @@ has stored less may do better later, so cost alone does not decide.
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -129,7 +129,7 @@ class Planner:
         return min(ways[len(self.outline.order)], key=lambda way: way.cost, default=None)
 
     def _arrivals(
-        self, ways: Mapping[int, Sequence[Way]], cut: Cut, budget: Budget, most: float
+        self, ways: dict[int, list[Way]], cut: Cut, budget: Budget, most: float
     ) -> Iterator[Way]:
         """Those that cost less than `most`.
 
@@ -192,7 +192,7 @@ class Planner:
         key = start, end, before, after
         if key not in self._grids:
             stage = self.stage(*key)
-            self._grids[key] = stage and Grids(stage, self.limits)
+            self._grids[key] = None if stage is None else Grids(stage, self.limits)
         return self._grids[key]
 
     def stage(self, start: int, end: int, before: Stored, after: Stored) -> Stage | None:

@@ -1,4 +1,4 @@
-"""From a graph and its limits to a plan: the axes to cut, the stages, and the exact grid of each."""
+"""From a graph and its limits to a plan: the axes to cut, the stages, and the grid of each."""
 
 import bisect
 import dataclasses
@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,8 +73,8 @@ class Problem:
         self.graph, self.axes, self.limits, self.automatic = graph, axes, limits, automatic
         self._planners: dict[tuple[int, ...], Planner] = {}
 
-    def under(self, **changed_limits: object) -> "Problem":
-        limits = dataclasses.replace(self.limits, **changed_limits)  # type: ignore[arg-type]
+    def under(self, **changed_limits: Any) -> "Problem":
+        limits = dataclasses.replace(self.limits, **changed_limits)
         return Problem(self.graph, self.axes, limits, self.automatic)
 
     @functools.cached_property
@@ -111,16 +111,14 @@ class Problem:
 
     def _work_along(self, axis: TiledAxis) -> float:
         nodes = (node for node in primal_leaves(self.graph.nodes) if node not in axis.obstacles)
-        return sum(
-            work_of(node) for node in nodes if any(v in axis.placements for v in node.outputs)
-        )
+        placed = (node for node in nodes if any(v in axis.placements for v in node.outputs))
+        return sum(map(work_of, placed))
 
     def solved(self, memory: int | None = None, quickly: bool = False) -> Decisions | None:
         """The best plan within the limits, or another `memory`. If `quickly`, any plan will do."""
         memory = memory or self.limits.memory
-        if not (self._must_cut or self.limits.streamed) and self.untiled_memory <= (
-            memory or math.inf
-        ):
+        must_tile = self._must_cut or self.limits.streamed
+        if not must_tile and self.untiled_memory <= (memory or math.inf):
             return Decisions((), None)
         best, least = None, math.inf
         for cut in self.choices_of_axes():
@@ -153,25 +151,15 @@ class Problem:
                 stages.append(PlannedStage(stage, divisions, stored, direct, work, memory))
             start, before = end, stored
         overhead = self.overhead(decisions)
-        return Plan(
-            self.graph,
-            planner.limits,
-            decisions.cut,
-            planner.outline,
-            stages,
-            planner.untiled_work,
-            overhead,
-        )
+        limits, outline, work = planner.limits, planner.outline, planner.untiled_work
+        return Plan(self.graph, limits, decisions.cut, outline, stages, work, overhead)
 
 
 def _settled(planner: Planner, way: Way, budget: Budget) -> tuple[Decision, ...] | None:
     """The stages with grids that fit when every tile is looked at."""
     decisions = []
     for step in way.steps:
-        later = itertools.dropwhile(
-            lambda estimate, step=step: estimate is not step.estimate, step.grids
-        )  # type: ignore[misc]
-        for estimate in later:
+        for estimate in _from_the_chosen_grid(step):
             divisions = _divisions(step, estimate)
             exact = divisions and step.grids.exactly(divisions)
             if divisions and exact and planner.fits(step.grids, exact, step.held, budget):
@@ -184,17 +172,13 @@ def _settled(planner: Planner, way: Way, budget: Budget) -> tuple[Decision, ...]
             if v.producer
         )
         direct = step.direct and math.prod(exact.counts) == 1
-        decisions.append(
-            Decision(
-                step.end,
-                tuple(places),
-                divisions,
-                direct,
-                exact.work,
-                planner.memory(exact, step.held),
-            )
-        )
+        memory = planner.memory(exact, step.held)
+        decisions.append(Decision(step.end, tuple(places), divisions, direct, exact.work, memory))
     return tuple(decisions)
+
+
+def _from_the_chosen_grid(step: Step) -> Iterator[Estimate]:
+    return itertools.dropwhile(lambda estimate: estimate is not step.estimate, step.grids)
 
 
 def _divisions(step: Step, estimate: Estimate) -> tuple[Division, ...] | None:
@@ -211,19 +195,21 @@ def _divisions(step: Step, estimate: Estimate) -> tuple[Division, ...] | None:
 
 
 def _within_the_tile_shape(grids: Grids, a: int, count: int) -> Division | None:
-    stage, most = grids.stage, grids.limits.tile_shape[a]  # type: ignore[index]
+    assert grids.limits.tile_shape is not None
+    stage, most = grids.stage, grids.limits.tile_shape[a]
     devices = grids.limits.devices if a == 0 else 1
     margins = _margins(grids, a, count) if devices == 1 else (0, 0)
 
+    def longest_read(division: Division) -> float:
+        layout = stage.lay_all(a, division)
+        assert layout is not None
+        return float(np.max(grids.longest_read(a, layout.needs)))
+
     @functools.cache
     def best_with(count: int) -> Division | None:
-        options = {
-            Division(count),
-            Division(count, margins if sum(margins) + count <= stage.extent(a) else (0, 0)),
-        }
-        lengths = {
-            d: np.max(grids.longest_read(a, stage.lay_all(a, d).needs)) for d in sorted(options)
-        }  # type: ignore[union-attr]
+        has_room = sum(margins) + count <= stage.extent(a)
+        options = {Division(count), Division(count, margins if has_room else (0, 0))}
+        lengths = {division: longest_read(division) for division in sorted(options)}
         shortest = min(lengths, key=lengths.__getitem__)
         return shortest if lengths[shortest] <= most else None
 
@@ -244,8 +230,8 @@ def _margins(grids: Grids, a: int, count: int) -> tuple[int, int]:
     if not reads or not owned or count < 3:
         return 0, 0
     need, step = max(reads, key=lambda read: read[0].sizes[0] * read[1])
-    halos = (need.stop - need.first)[0] * float(step) - (owned.stop - owned.first)[0] * float(
-        placement.step
-    )
+    pixels_read = (need.stop - need.first)[0] * float(step)
+    pixels_owned = (owned.stop - owned.first)[0] * float(placement.step)
+    halos = pixels_read - pixels_owned
     low, high = (int(np.clip(halos[1] - halos[end], 0, max(0, halos[1]))) for end in (0, 2))
     return low, high

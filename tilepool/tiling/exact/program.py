@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from tilepool.execute.job import Buffer, Executor
 from tilepool.execute.memory import InMemory
@@ -50,7 +51,7 @@ class ImageAxis(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """How to tile a jaxpr whose first inputs are images. If `automatic`, any of `axes` may be cut."""
+    """How to tile a jaxpr whose first inputs are images. If `automatic`, it picks from `axes`."""
 
     axes: tuple[ImageAxis, ...]
     automatic: bool
@@ -110,13 +111,10 @@ def planned(jaxpr: ClosedJaxpr, request: Request) -> Planned:
     if request not in plans:
         problem = problem_of(jaxpr, request)
         # Custom rules are no part of a jaxpr's fingerprint.
-        rules = tuple(
-            fingerprint([n.name for n in node.inner or ()]) for node in problem.graph.nodes
-        )
-        key = fingerprint(jaxpr), rules, request
-        answer = _answer(
-            _Question(key, weakref.ref(problem), tuple(a.number for a in request.axes))
-        )
+        inner_names = ([inner.name for inner in node.inner or ()] for node in problem.graph.nodes)
+        key = fingerprint(jaxpr), tuple(map(fingerprint, inner_names)), request
+        numbers = tuple(axis.number for axis in request.axes)
+        answer = _answer(_Question(key, weakref.ref(problem), numbers))
         if answer.warning:
             refusals.warn(answer.warning)
         plans[request] = Planned(problem, problem.plan(answer.decisions))
@@ -148,7 +146,7 @@ def _for_a_gradient(request: Request) -> Request:
     return dataclasses.replace(request, limits=dataclasses.replace(request.limits, gradient=True))
 
 
-def _expanded(*operands: Array, jaxpr: ClosedJaxpr, request: Request) -> list[Array]:
+def _expanded(*operands: ArrayLike, jaxpr: ClosedJaxpr, request: Request) -> list[Array]:
     if request.mesh_axis is None:
         return run(jaxpr, request, InMemory(), operands)
     types = _types(jaxpr=jaxpr, request=request)[0]
@@ -193,18 +191,13 @@ def _batch(
     ]
     in_axes = tuple(None if dim is None else 0 for dim in dims)
     types = [jax.typeof(x) for x in operands]
-    types[: request.images] = [
-        without_mesh_axis(t, request.mesh_axis) for t in types[: request.images]
-    ]
+    images = slice(request.images)
+    types[images] = [without_mesh_axis(t, request.mesh_axis) for t in types[images]]
     with being_read(True):
         mapped = jax.vmap(functools.partial(evaluate, jaxpr), in_axes, 0, axis.name, axis.size)
         jaxpr = jax.make_jaxpr(mapped)(*types)
-    batched = _behind_a_batch(
-        request,
-        in_axes[: request.images],
-        axis.size,
-        any(t.sharding.spec[:1] != (None,) and any(t.sharding.spec) for t in types),
-    )
+    sharded = any(t.sharding.spec[:1] != (None,) and any(t.sharding.spec) for t in types)
+    batched = _behind_a_batch(request, in_axes[images], axis.size, sharded)
     return tile_exactly(jaxpr, batched, operands), [0] * len(jaxpr.out_avals)
 
 
@@ -215,13 +208,8 @@ def _behind_a_batch(
         return dim if dim is None or batch_dim is None else dim + 1
 
     axes = [axis._replace(dims=tuple(map(moved, axis.dims, batch_dims))) for axis in request.axes]
-    if (
-        request.automatic
-        and request.mesh_axis is None
-        and not sharded
-        and isinstance(size, int)
-        and 0 in batch_dims
-    ):
+    may_cut = request.automatic and request.mesh_axis is None and not sharded
+    if may_cut and isinstance(size, int) and 0 in batch_dims:
         axes.insert(0, ImageAxis(0, size, tuple(batch_dims)))
     return dataclasses.replace(request, axes=tuple(axes))
 

@@ -33,9 +33,8 @@ class Reach(NamedTuple):
 
 
 def alignment(axis: TiledAxis) -> int:
-    return math.lcm(
-        *{step.numerator for value, (_, step) in axis.placements.items() if value.from_image}
-    )
+    steps = (step for value, (_, step) in axis.placements.items() if value.from_image)
+    return math.lcm(*{step.numerator for step in steps})
 
 
 def reach(axis: TiledAxis, nodes: Sequence[Node], target: Value, measure: Measure) -> Reach:
@@ -50,10 +49,8 @@ def reach(axis: TiledAxis, nodes: Sequence[Node], target: Value, measure: Measur
     reads = list(_read_pixels(axis, nodes, {target: {placement.track: own}}, measure))
     if not reads:
         return Reach()
-    start, stop = (
-        np.min([read.first for read in reads], 0),
-        np.max([read.stop for read in reads], 0),
-    )
+    start = np.min([read.first for read in reads], 0)
+    stop = np.max([read.stop for read in reads], 0)
     own = _in_pixels(own, step)
     return Reach(*(int(side.max()) for side in (stop - start, own.first - start, stop - own.stop)))
 
@@ -73,12 +70,10 @@ def halo(
 
 
 def plain_placement(axis: TiledAxis, value: Value) -> Placement | None:
-    placement = axis.reductions.get(value.producer) or axis.placements.get(value)  # type: ignore[arg-type]
-    if (
-        placement is None
-        or placement.track.dim < 0
-        or placement.track.extent != value.shape[placement.track.dim]
-    ):
+    placement = axis.placement_of(value)
+    if placement is None or placement.track.dim < 0:
+        return placement
+    if placement.track.extent != value.shape[placement.track.dim]:
         return placement
     return Placement(placement.track.regrouped(1), placement.step / placement.track.inner)
 
@@ -99,9 +94,9 @@ def _read_pixels(
             for track, positions in asked.pop(output, {}).items():
                 for value, own, reads in _through(node, track, positions, measure):
                     old = asked.setdefault(value, {}).get(own, reads)
-                    asked[value][own] = Interval(
-                        np.minimum(old.first, reads.first), np.maximum(old.stop, reads.stop)
-                    )
+                    first = np.minimum(old.first, reads.first)
+                    stop = np.maximum(old.stop, reads.stop)
+                    asked[value][own] = Interval(first, stop)
     for value, tracks in asked.items():
         for track, positions in tracks.items():
             placement = axis.placements.get(value)

@@ -46,7 +46,7 @@ class Obstruction(NamedTuple):
 
 
 def obstructions(problem: Problem, numbers: Sequence[int], cut: Sequence[int]) -> list[Obstruction]:
-    """Along the axes that are `cut`, which the user knows by `numbers`, in the order of the graph."""
+    """Along the axes that are `cut`, which the user knows by `numbers`, in the graph's order."""
 
     def nbytes(values: Sequence[Value]) -> int:
         return sum(value.nbytes for value in set(values))
@@ -87,7 +87,8 @@ def refusal(problem: Problem, numbers: Sequence[int]) -> ValueError:
         )
         return ValueError(
             f"{prefix}tile_shape={limits.tile_shape} is too small along axis {axis} for what the "
-            f"network reads.\nThe smallest that works is tile_shape={larger}; larger tiles waste less."
+            f"network reads.\nThe smallest that works is tile_shape={larger}; "
+            "larger tiles waste less."
         )
     return ValueError(
         f'{prefix}memory="{spell_bytes(allowed)}" is too little for even the smallest tiles.\n'
@@ -97,7 +98,8 @@ def refusal(problem: Problem, numbers: Sequence[int]) -> ValueError:
 
 def _least_memory(problem: Problem, works: Callable[[int], object]) -> str:
     """To within a few percent, spelled so that it has been seen to work."""
-    low, high = max(1, problem.limits.memory or 1), max(problem.untiled_memory, 1)
+    low: float = max(1, problem.limits.memory or 1)
+    high = max(problem.untiled_memory, 1)
 
     def spelled(memory: float) -> int:
         return parse_bytes("memory", spell_bytes(memory))
@@ -108,7 +110,7 @@ def _least_memory(problem: Problem, works: Callable[[int], object]) -> str:
         low, high = int(high), 4 * high
     while high > _PRECISION * low + 1:
         middle = math.sqrt(low * high)
-        low, high = (low, middle) if works(spelled(middle)) else (middle, high)  # type: ignore[assignment]
+        low, high = (low, middle) if works(spelled(middle)) else (middle, high)
     return spell_bytes(high)
 
 

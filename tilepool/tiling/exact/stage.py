@@ -1,5 +1,6 @@
 """A stage: the nodes between two cuts, with all that they recompute, and what its tiles own."""
 
+import dataclasses
 import math
 from collections.abc import Collection, Sequence
 from fractions import Fraction
@@ -18,8 +19,9 @@ from tilepool.tiling.exact.outline import Outline
 _FINEST_STRIDE = 16  # A resize by a ratio with a larger denominator has no grid worth keeping to.
 
 
-class Division(NamedTuple):
-    """An axis in `count` tiles. The first and the last own `margins` more, as they have one halo."""
+@dataclasses.dataclass(frozen=True, order=True)
+class Division:
+    """An axis in `count` tiles. The first and the last own `margins` more, having one halo."""
 
     count: int
     margins: tuple[int, int] = (0, 0)
@@ -52,14 +54,9 @@ class Stage:
         self.placements: list[dict[Value, Placement]] = []
         for axis in outline.axes:
             blocked = self.runs_once or not axis.obstacles.isdisjoint(nodes)
-            found = {v: axis.reductions.get(v.producer) or axis.placements.get(v) for v in targets}  # type: ignore[arg-type]
-            self.placements.append(
-                {
-                    v: p
-                    for v, p in found.items()
-                    if p and not blocked and self._is_free(v, p, into_stores)
-                }
-            )
+            found = {} if blocked else {value: axis.placement_of(value) for value in targets}
+            free = {v: p for v, p in found.items() if p and self._is_free(v, p, into_stores)}
+            self.placements.append(free)
 
     def _is_free(self, value: Value, placement: Placement, into_stores: bool) -> bool:
         """Whether tiles can own parts of a target along this track, beside the earlier axes'."""
@@ -95,7 +92,8 @@ class Stage:
         """For grids of `counts` tiles along an axis, the needs of the `tiles` in each one's row."""
         pixels = self._owned_pixels(a, counts, tiles, margins)
         needs = {p: _owned(p, pixels) for p in set(self.placements[a].values())}
-        owned = {value: needs.get(self.placements[a].get(value)) for value in self.targets}  # type: ignore[arg-type]
+        placed = {value: needs[placement] for value, placement in self.placements[a].items()}
+        owned = {value: placed.get(value) for value in self.targets}
         sources = ((self.makers[value], need) for value, need in owned.items())
         return Layout(owned, AxisNeeds(self.leaves, self.makers, sources))
 
@@ -104,9 +102,8 @@ class Stage:
         placement = self.outline.axes[a].placements.get(image)
         if count == 1 or placement is None:
             return None
-        return _owned(
-            placement, self._owned_pixels(a, np.array([count]), np.arange(count)[None], (0, 0))
-        )
+        pixels = self._owned_pixels(a, np.array([count]), np.arange(count)[None], (0, 0))
+        return _owned(placement, pixels)
 
     def _owned_pixels(
         self, a: int, counts: np.ndarray, tiles: np.ndarray, margins: tuple[int, int]
@@ -114,21 +111,16 @@ class Stage:
         counts, extent, align = counts[:, None], self.extent(a), self.alignment(a)
         low, inner = margins[0], extent - sum(margins)
         unit = np.where(counts * align <= inner, align, 1)
-        edges = [
-            low // unit * unit + number * ceil_div(inner, unit) // counts * unit
-            for number in (tiles, tiles + 1)
-        ]
-        return Interval(
-            np.where(tiles == 0, 0, edges[0]), np.where(tiles == counts - 1, extent, edges[1])
-        )
+        origin, units = low // unit * unit, ceil_div(inner, unit)
+        first, stop = (origin + number * units // counts * unit for number in (tiles, tiles + 1))
+        return Interval(np.where(tiles == 0, 0, first), np.where(tiles == counts - 1, extent, stop))
 
     def lay_all(self, a: int, division: Division) -> Layout | None:
         """The layout of every tile along an axis, or None if it is not cut."""
         if division.count == 1:
             return None
-        return self.lay(
-            a, np.array([division.count]), np.arange(division.count)[None], division.margins
-        )
+        counts, tiles = np.array([division.count]), np.arange(division.count)[None]
+        return self.lay(a, counts, tiles, division.margins)
 
     def windows_read(
         self, a: int, needs: AxisNeeds, values: Collection[Value]

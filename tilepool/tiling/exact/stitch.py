@@ -107,7 +107,9 @@ def read(subnet: Subnet) -> Trace:
         try:
             return subnet.trace(subnet.lengths, per_tile=False)
         except Exception as error:
-            tile = subnet.options.tile_shape and tuple(map(min, subnet.tile_shape, subnet.lengths))
+            tile: tuple[int, ...] = ()
+            if subnet.options.tile_shape:
+                tile = tuple(map(min, subnet.tile_shape, subnet.lengths))
             with contextlib.suppress(Exception):
                 if tile and subnet.trace(tile, per_tile=False):
                     error = _fixed_size(tile, subnet.lengths, error)
@@ -134,11 +136,8 @@ def _check_halo(given: Pairs, jaxpr: ClosedJaxpr, request: Request) -> None:
     if request.automatic:  # It is not known which axes were meant, but only some have a halo.
         found = [sides for sides in found if any(sides)]
     halos = arguments.pairs_per_axis("halo", given, len(found))
-    if any(
-        own < true
-        for pair in zip(halos, found, strict=True)
-        for own, true in zip(*pair, strict=True)
-    ):
+    sides = (zip(own, true, strict=True) for own, true in zip(halos, found, strict=True))
+    if any(own < true for pairs in sides for own, true in pairs):
         raise ValueError(
             f"halo={given} is less than the network's, which is {tuple(found)}.\n"
             "Leave it out, or give align too to have it trusted."

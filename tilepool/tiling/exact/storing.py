@@ -30,7 +30,8 @@ class Choices:
             size = max(value.nbytes for value in loose)
             largest = sorted((value for value in loose if value.nbytes == size), key=self._rank)
             given_up = largest[-1:] if len(largest) <= _MOST_GIVEN_UP_SINGLY else largest
-            operands = (operand for value in given_up for operand in value.producer.inputs)  # type: ignore[union-attr]
+            producers = (value.producer for value in given_up if value.producer is not None)
+            operands = (operand for node in producers for operand in node.inputs)
             stored = self._cover(operands, stored.difference(given_up), size, given_up)
 
     def nothing_new(self) -> Stored | None:
@@ -44,7 +45,7 @@ class Choices:
     def _cover(
         self, values: Iterable[Value], kept: Stored, below: float, without: Iterable[Value] = ()
     ) -> Stored | None:
-        """`kept`, and what `values` can be made from: earlier stores, or new ones `below` a size."""
+        """`kept`, and what `values` can be made from: old stores, or new ones `below` a size."""
         outline, stored = self._outline, set(kept)
         seen, pending, banned = set(kept), list(values), set(without)
         while pending:

@@ -17,14 +17,12 @@ def results_of(problem: Problem, plan: Plan) -> list[Result]:
     for value in plan.graph.outputs:
         dims: list[int | None] = [None] * len(problem.axes)
         for planned in plan.stages:
-            for a, placements, count in zip(
-                plan.cut, planned.stage.placements, planned.counts, strict=True
-            ):
+            axes = zip(plan.cut, planned.stage.placements, planned.counts, strict=True)
+            for a, placements, count in axes:
                 if value in placements and count > 1:
                     dims[a] = placements[value].track.dim
-        results.append(
-            Result(value.aval, tuple(dims), any(value in axis.placements for axis in problem.axes))
-        )
+        is_placed = any(value in axis.placements for axis in problem.axes)
+        results.append(Result(value.aval, tuple(dims), is_placed))
     return results
 
 
@@ -47,9 +45,8 @@ def _stage_plan(problem: Problem, plan: Plan, planned: PlannedStage, scale: floa
     for own, (a, division) in enumerate(zip(plan.cut, planned.divisions, strict=True)):
         if layout := stage.lay_all(own, division):
             tile_shape[a], starts[a] = _main_windows(planned, own, layout)
-            halos[a] = halo(
-                problem.axes[a], list(leaves(stage.nodes)), stage.targets, Measure.POSITION
-            )
+            nodes = list(leaves(stage.nodes))
+            halos[a] = halo(problem.axes[a], nodes, stage.targets, Measure.POSITION)
     return StagePlan(
         tile_shape=tuple(tile_shape),
         grid_shape=tuple(map(len, starts)),
@@ -66,14 +63,11 @@ def _main_windows(planned: PlannedStage, a: int, layout: Layout) -> tuple[int, t
     """The longest windows that tiles read along an axis, of the image if they read that."""
     stage = planned.stage
     images = [value for value in stage.reads if value.from_image and not value.producer]
-    windows = stage.windows_read(a, layout.needs, images) or stage.windows_read(
-        a, layout.needs, stage.reads
-    )
-    owned = [
-        (layout.owned[value], placement.step) for value, placement in stage.placements[a].items()
-    ]
-    need, step = max(windows or owned, key=lambda pair: pair[0].window.size * pair[1])  # type: ignore[union-attr]
-    assert need is not None
+    of_images = stage.windows_read(a, layout.needs, images)
+    windows = of_images or stage.windows_read(a, layout.needs, stage.reads)
+    placed = stage.placements[a].items()
+    owned = [(own, placement.step) for value, placement in placed if (own := layout.owned[value])]
+    need, step = max(windows or owned, key=lambda pair: pair[0].window.size * pair[1])
     length = min(math.ceil(need.window.size * step), stage.outline.axes[a].length)
     return length, tuple(int(start * step) for start in need.window.starts.tolist())
 

@@ -44,9 +44,8 @@ class _OutputAxis(NamedTuple):
         trimmed, grown = (whole, Fraction()) if whole > 0 else (Fraction(), -whole)
         padded = max(Fraction(), sum(halo) - trimmed)
         before, after = (min(Fraction(side), padded) + grown for side in halo)
-        low, high = (
-            max(0, math.ceil(side / self.step)) for side in (before, after + whole - shrinkage)
-        )
+        sides = before, after + whole - shrinkage
+        low, high = (max(0, math.ceil(side / self.step)) for side in sides)
         return self._replace(low=low, high=high)
 
 
@@ -83,9 +82,8 @@ class _Axis(NamedTuple):
 
     def tile_of(self, pixels: int) -> int:
         """The shortest tile that gives so many exact pixels, and can end at the image's edge."""
-        return min(
-            self.length, congruent(pixels + self.overlap + self.align - 1, self.length, self.align)
-        )
+        length = congruent(pixels + self.overlap + self.align - 1, self.length, self.align)
+        return min(self.length, length)
 
     def row(self, most: int, resizable: bool) -> _Row:
         """The fewest tiles of at most that length, as short as they can be if `resizable`."""
@@ -143,10 +141,8 @@ def lay_trusted(subnet: Subnet, limits: Limits, halos: Halo, aligns: Sequence[in
                 raise _unassembled(subnet, name, a, aligns[a], leaf.shape, sizes)
         writes.append(_owned_write(rows, own, leaf.ndim))
         shapes.append(resized(leaf.shape, (o.dim for o in own), (o.length for o in own)))
-    part, out_dims = (
-        independent_tiles(subnet, sizes, starts, writes),
-        [tuple(o.dim for o in own) for own in outputs],
-    )
+    part = independent_tiles(subnet, sizes, starts, writes)
+    out_dims = [tuple(o.dim for o in own) for own in outputs]
     return single_pass(subnet, limits, trace, [part], shapes, out_dims, sizes, starts, halo=halos)
 
 
