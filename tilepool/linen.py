@@ -49,7 +49,9 @@ class TileSubnet(settings.TileSettings, _Layer):
     """
 
     def setup(self) -> None:
-        if isinstance(self.subnet, nn.Module) and self.subnet.scope.parent is self.scope:  # type: ignore[union-attr]
+        if not isinstance(self.subnet, nn.Module) or self.subnet.scope is None:
+            return
+        if self.subnet.scope.parent is self.scope:
             nn.share_scope(self, self.subnet)
 
     def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,7 +25,8 @@ _SUBNET = -1  # Sorts before the places of the arguments, so the subnet owns wha
 
 class _Layer(nnx.Module):
     def __post_init__(self) -> None:
-        self.freeze_settings()  # type: ignore[attr-defined]
+        assert isinstance(self, settings.Configurable)
+        self.freeze_settings()
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -20,13 +20,12 @@ def parse_bytes(name: str, value: object) -> int:
     number = (
         value.item() if isinstance(value, np.ndarray | np.generic) and not value.ndim else value
     )
-    if isinstance(number, str):
-        number = _from_text(number)
-    elif isinstance(number, bool) or not isinstance(number, numbers.Real):
+    if isinstance(number, bool) or not isinstance(number, str | numbers.Real):
         raise TypeError(f"{name}={value!r} is not an amount of memory.\n{repair}")
-    if not 1 <= number < math.inf:
+    amount: Any = _from_text(number) if isinstance(number, str) else number  # Real lacks int().
+    if not 1 <= amount < math.inf:
         raise ValueError(f"{name}={value!r} is not a positive amount of memory.\n{repair}")
-    return int(number)
+    return int(amount)
 
 
 def _from_text(text: str) -> float:

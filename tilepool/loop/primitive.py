@@ -173,8 +173,12 @@ def _wide_enough(canvas: Array, route: Route, number: int) -> Array:
 
 
 def _on_cpu(given: _Arguments, bodies: Sequence[ClosedJaxpr], **params: Any) -> list[Array]:
+    bodies = with_channels_last(bodies)
+
+    def loop(given: _Arguments) -> list[Array]:
+        return _loop(given, bodies=bodies, **params)
+
     # Outside a branch, XLA would clear the canvases of all passes before it starts the first.
-    loop = functools.partial(_loop, bodies=with_channels_last(bodies), **params)
     # But a branch copies what it adds to, and seeds already hold the loop back.
     return loop(given) if given.seeds else in_a_branch(loop, given)
 
