@@ -113,7 +113,14 @@ def against_monai():
             expected = np.asarray(jax.jit(networks.unet, static_argnums=2)(x, weights, norm))
             methods = {
                 f"tilepool, {memory}": (_in_jax, shape, widths, norm, memory),
-                f"MONAI, {window} at {overlap}": (_in_pytorch, shape, widths, norm, window, overlap),
+                f"MONAI, {window} at {overlap}": (
+                    _in_pytorch,
+                    shape,
+                    widths,
+                    norm,
+                    window,
+                    overlap,
+                ),
             }
             for method, task in methods.items():
                 (y, seconds), peak = alone(*task)

@@ -98,7 +98,8 @@ def main():
     print(tp.receptive_field(lambda x: trunk(x, variables), x))
     print(tp.plan_tiles(trunk, x, memory="64MiB", args=[variables]))
     compare(
-        "features", *(jax.jit(f)(x, variables) for f in (tp.tile_subnet(trunk, memory="64MiB"), trunk))
+        "features",
+        *(jax.jit(f)(x, variables) for f in (tp.tile_subnet(trunk, memory="64MiB"), trunk)),
     )
     tiled, untiled = (
         jax.jit(jax.grad(f, 1, has_aux=True))(x, variables["params"])

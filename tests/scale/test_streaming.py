@@ -246,7 +246,7 @@ def test_a_failure_reaches_the_caller_promptly_and_leaves_no_thread(fault, end):
     source, out, before = Source(X.copy()), Sink(np.empty_like(X)), threading.enumerate()
     (source if end == "source" else out).fault = fault
     with pytest.raises(type(fault)):
-        stream(jnp.sin, source, out, (8, 8), tiles_per_step=1)
+        stream(jnp.sin, source, out, (7, 9), tiles_per_step=1)
     assert source.touched.mean() < 0.2
     assert threading.enumerate() == before
     np.testing.assert_array_equal(source.data, X)

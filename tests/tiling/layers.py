@@ -197,6 +197,7 @@ LOCAL = {
     ),
     "wrap": lambda x: convolve(padded(convolve(padded(x, "wrap", 1, 1), padding="VALID"), "wrap")),
     "roll": lambda x: x * jnp.roll(convolve(x), 3, space(x)),
+    "roll by indices": lambda x: x * convolve(x).take((jnp.arange(x.shape[1]) + 1) % x.shape[1], 1),
     "flip": lambda x: x + convolve(jnp.flip(x, space(x))),
     "interior set": lambda x: x.at[:, 1:-1].set(x[:, 2:] - x[:, :-2]),
     "border marked": lambda x: x.at[:, 0].set(0).at[:, -1].add(1),
@@ -248,6 +249,11 @@ SUMMING = {
     "standardised": lambda x: (x - x.mean()) / x.std(space(x), keepdims=True),
     "group norm": lambda x: nn.GroupNorm(1, use_bias=False, use_scale=False).apply({}, x),
     "counted": lambda x: x * 99 / jnp.ones(x.shape).sum(),
+    "counted by a mask": lambda x: x * 99 / jnp.ones(x.size // 2).cumsum()[-1],
+    "last running total": lambda x: x - x.cumsum(1)[:, -1:] / x.shape[1],
+    "class token": lambda x: (
+        x * jnp.tanh(jnp.concatenate([jnp.ones((len(x), 1, 2)), tokens(x)], 1)).mean()
+    ),
     "first pixel": lambda x: x - sliced(convolve(x), 1),
     "cond": lambda x: lax.cond(x[(0,) * x.ndim] > 0, convolve, lambda x: jnp.log(x * 0 + 2), x),
     "softmax": lambda x: 99 * nn.softmax(convolve(x), space(x)),

@@ -297,7 +297,9 @@ def test_a_plan_describes_the_run_from_shapes_alone():
     )
     assert (plan.output_shape, plan.output_dtype) == ({"half": (1, 11, 15)}, {"half": np.uint8})
     assert (plan.tile_shape, plan.grid_shape, plan.halo) == ((9, 10), (3, 4), ((1, 0), (0, 1)))
-    assert plan.overhead == 27 * 40 / (21 * 30)
+    convolved, multiplied = 2 * 18 * 2, 2 * 2 * 5  # Operations for each output pixel.
+    done = 12 * (5 * 5 * convolved + 4 * 4 * multiplied)
+    assert plan.overhead == pytest.approx(done / (11 * 15 * (convolved + multiplied)))
     assert str(plan).startswith("TilePlan: 3 x 4 tiles of 9 x 10 over 21 x 30")
 
 

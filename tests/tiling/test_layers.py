@@ -4,6 +4,8 @@ import math
 import re
 
 import jax
+import jax.extend.core.primitives
+import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,6 +13,9 @@ import pytest
 import tilepool as tp
 from tests.helpers import assert_same_both_ways, convolve, noise
 from tests.tiling.layers import GLOBAL, LOCAL, SUMMING
+from tilepool.graph.rewrites.registry import REWRITERS
+from tilepool.locality.rules import RULES
+from tilepool.xla.equations import KINDS
 
 X = noise(2, 37, 29, 2)
 LARGE = jax.ShapeDtypeStruct((1, 3001, 2000, 2), np.float32)
@@ -60,3 +65,20 @@ def test_a_refusal_names_the_operation_its_line_the_bytes_and_a_budget_that_work
     assert re.search(r" at layers.py:\d+ .* take [\d.]+[MG]iB", str(caught.value))
     least = re.search(r'memory="(.*?)"', str(caught.value))[1]
     assert tp.plan_tiles(net, LARGE, memory=least, **options).stages
+
+
+OPENED = {"cond", "scan", "optimization_barrier"}
+NEVER_TILED = {
+    *("after_all", "create_token", "dce_sink", "get", "swap"),  # Effects.
+    *("all_gather", "all_to_all", "axis_index", "ragged_all_to_all"),  # Between devices.
+    *("rng_bit_generator", "rng_uniform"),  # Their draws depend on the shape.
+    *("custom_lin", "empty2", "select_and_scatter", "while"),
+}
+
+
+def test_every_public_primitive_of_jax_is_classified():
+    modules = jax.lax, jax.lax.linalg, jax.extend.core.primitives, jax.extend.random
+    members = (value for module in modules for value in vars(module).values())
+    names = {value.name for value in members if isinstance(value, jax.extend.core.Primitive)}
+    assert len(names) > 150
+    assert names - {*RULES, *REWRITERS, *KINDS} <= OPENED | NEVER_TILED

@@ -225,12 +225,12 @@ class Footprint:
 
 def _memory_inside(node: Node, gradient: bool) -> float:
     """Of the body of a loop, or of another operation that the graph does not open."""
-    if "inside" not in node.memo:
+    if (key := f"inside, gradient={gradient}") not in node.memo:
         bodies = (j for j in inner_jaxprs(node.params) if isinstance(j, ClosedJaxpr) and j.eqns[1:])
         peaks = (untiled_memory(build_graph(body, 0, False), gradient) for body in bodies)
         turns = node.params.get("length", 1) if gradient else 1
-        node.memo["inside"] = max(peaks, default=0) * turns
-    return node.memo["inside"]
+        node.memo[key] = max(peaks, default=0) * turns
+    return node.memo[key]
 
 
 def untiled_memory(graph: Graph, gradient: bool) -> float:

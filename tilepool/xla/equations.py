@@ -29,7 +29,7 @@ class Kind(enum.Enum):
     CUSTOM_VJP = enum.auto()
 
 
-_KINDS = {
+KINDS = {
     **dict.fromkeys(_CALLS, Kind.CALL),
     **dict.fromkeys(["remat2", "checkpoint", "RematTraced"], Kind.CHECKPOINT),
     **dict.fromkeys(["custom_jvp_call", "CustomJVPTraced", "custom_linear_solve"], Kind.CUSTOM_JVP),
@@ -39,8 +39,8 @@ _KINDS = {
 
 def kind_of(eqn: JaxprEqn) -> Kind:
     if eqn.primitive.name == "call_hi_primitive":
-        return _KINDS.get(type(eqn.params["_prim"]).__name__, Kind.CUSTOM_VJP)
-    return _KINDS.get(eqn.primitive.name, Kind.PLAIN)
+        return KINDS.get(type(eqn.params["_prim"]).__name__, Kind.CUSTOM_VJP)
+    return KINDS.get(eqn.primitive.name, Kind.PLAIN)
 
 
 def body_of(eqn: JaxprEqn) -> Jaxpr | ClosedJaxpr:

@@ -5,13 +5,16 @@ import math
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from tilepool.geometry.shapes import resized
 from tilepool.graph import static
 from tilepool.graph.nodes import Node, Value
 from tilepool.graph.rewrites.registry import Rewrite, rewrites
 
 _WIDEST_EDGE = 128
+_MOST_RUNS = 4
 
 
 @rewrites("split")
@@ -135,6 +138,29 @@ def _gather_as_slice(node: Node) -> Rewrite | None:
         return None
     dropped = numbers.collapsed_slice_dims
     return Rewrite(lambda x: _cut(x, corner, block).squeeze(dropped), node.inputs[:1])
+
+
+@rewrites("gather")
+def _gather_as_joined_slices(node: Node) -> Rewrite | None:
+    """A roll or a periodic padding that is spelled with indices."""
+    (x, index), numbers = node.inputs, node.params["dimension_numbers"]
+    if not (x.from_image and index.static and index.shape[1:] == (1,)):
+        return None
+    (dim,) = numbers.start_index_map
+    others = tuple(other for other in range(len(x.shape)) if other != dim)
+    takes_rows = node.params["slice_sizes"] == resized(x.shape, [dim], [1])
+    if not (takes_rows and numbers.offset_dims == others and isinstance(x.shape[dim], int)):
+        return None
+    rows = static.array_of(index)[:, 0].astype(np.int64)
+    breaks = np.flatnonzero(np.diff(rows) != 1) + 1
+    if len(breaks) >= _MOST_RUNS or rows.min() < 0 or rows.max() >= x.shape[dim]:
+        return None
+
+    def joined(x: Array) -> Array:
+        runs = (run.tolist() for run in np.split(rows, breaks))
+        return lax.concatenate([lax.slice_in_dim(x, r[0], r[-1] + 1, 1, dim) for r in runs], dim)
+
+    return Rewrite(joined, [x])
 
 
 _UPDATES: dict[str, Callable[[Array, Array], Array]] = {

@@ -6,12 +6,16 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from tilepool.geometry.shapes import resized
 from tilepool.graph.calls import in_one_piece
 from tilepool.graph.nodes import Node, Value
 from tilepool.graph.resampling import find_band
 from tilepool.graph.rewrites.registry import Rewrite, rewrites
+
+_MANY_COPIES = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +47,32 @@ def _variance_in_one_pass(node: Node) -> Rewrite | None:
         return squares + jnp.square(offset) * float(math.prod(x.shape[axis] for axis in axes))
 
     return Rewrite(around, [x, centre])
+
+
+@rewrites("reduce_sum")
+def _sum_of_copies(node: Node) -> Rewrite | None:
+    """As when a mask of ones counts the pixels. The mask is then never made."""
+    (copies,), (result,) = node.inputs, node.outputs
+    spread, count = copies.producer, math.prod(copies.shape[a] for a in node.params["axes"])
+    is_uniform = spread and spread.name == "broadcast_in_dim" and not spread.inputs[0].shape
+    if not (spread and is_uniform and isinstance(count, int) and count >= _MANY_COPIES):
+        return None
+    times = np.array(count).astype(result.dtype)
+    if not np.isfinite(times):
+        return None
+    return Rewrite(lambda x: jnp.broadcast_to(x * times, result.shape), spread.inputs)
+
+
+@rewrites("slice")
+def _last_running_total(node: Node) -> Rewrite | None:
+    running, shape = node.inputs[0].producer, node.inputs[0].shape
+    if not (running and running.name == "cumsum") or running.params["reverse"]:
+        return None
+    axis = running.params["axis"]
+    is_last = node.params["start_indices"][axis] == shape[axis] - 1
+    if not is_last or node.outputs[0].shape != resized(shape, [axis], [1]):
+        return None
+    return Rewrite(lambda x: x.sum(axis, x.dtype, keepdims=True), running.inputs)
 
 
 def _root(square: Value) -> Value | None:

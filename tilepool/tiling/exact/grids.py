@@ -1,6 +1,8 @@
 """The grids that a stage could have, from the cheapest to the smallest, and what each costs."""
 
+import copy
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -51,14 +53,11 @@ class Grids:
         sources = enumerate(self._footprint.sources)
         self._resizes = [(i, s) for i, s in sources if isinstance(s, Node) and s.name == "banded"]
         self._tried = [self._probed(a) for a in range(len(stage.placements))]
-        self._found: list[Estimate] = []
-        self._search = self._smaller_and_smaller()
+        # A copy of a tee starts from the beginning, and shares what has been worked out.
+        (self._estimates,) = itertools.tee(self._smaller_and_smaller(), 1)
 
     def __iter__(self) -> Iterator[Estimate]:
-        yield from self._found
-        for estimate in self._search:
-            self._found.append(estimate)
-            yield estimate
+        return copy.copy(self._estimates)
 
     def exactly(self, divisions: Sequence[Division]) -> Estimate:
         """The estimate from every tile of a grid, where the others look at a few."""

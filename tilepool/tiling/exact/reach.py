@@ -45,6 +45,8 @@ def reach(axis: TiledAxis, nodes: Sequence[Node], target: Value, measure: Measur
     step, period = placement.step, max(1, int(alignment(axis) / placement.step))
     middle = placement.track.length // 2 // period * period
     first = middle + np.arange(1 if measure is Measure.BLOCK else min(period, _MOST_PROBES))
+    if measure is Measure.TILE:  # One row of what must be right, and one of what must be there.
+        first = np.stack([first, first])
     own = Interval(first, first + (period if measure is Measure.BLOCK else 1))
     reads = list(_read_pixels(axis, nodes, {target: {placement.track: own}}, measure))
     if not reads:
@@ -133,6 +135,6 @@ def _read_by(
         return reads
     # A tile must also be long enough to have these positions, which matters after a crop.
     down, up = link.ratio.numerator, link.ratio.denominator
-    first = ceil_div(positions.first * down, up)
-    stop = inputs - ceil_div((outputs - positions.stop) * down, up) - (down - 1)
-    return Interval(np.minimum(reads.first, first), np.maximum(reads.stop, stop))
+    first = ceil_div(np.min(positions.first, 0) * down, up)
+    stop = inputs - ceil_div((outputs - np.max(positions.stop, 0)) * down, up) - (down - 1)
+    return Interval(np.stack([reads.first[0], first]), np.stack([reads.stop[0], stop]))
