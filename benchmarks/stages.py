@@ -51,7 +51,7 @@ def clock():
         ("ResNet-50", resnet, (2048, 2048, 3), False),
         ("ResNet-50", resnet, (1280, 1280, 3), True),
         ("nnU-Net, 2-d", flat, (1536, 1536, 1), False),
-        ("nnU-Net, 2-d", flat, (1024, 1024, 1), True),
+        ("nnU-Net, 2-d", flat, (640, 640, 1), True),
     ]:
         x, transform = noise(1, *shape), weight_gradient if gradient else lambda fn: fn
         untiled = compiled(transform(net), x, weights)[1]

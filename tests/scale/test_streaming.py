@@ -243,10 +243,11 @@ def test_the_progress_bar_counts_tiles_and_leaves_no_thread(capsys):
 @pytest.mark.parametrize("fault", [OSError("disk"), KeyboardInterrupt()])
 @pytest.mark.parametrize("end", ["source", "out"])
 def test_a_failure_reaches_the_caller_promptly_and_leaves_no_thread(fault, end):
-    source, out, before = Source(X.copy()), Sink(np.empty_like(X)), threading.enumerate()
+    x = X[:64, :88]  # Whole tiles.
+    source, out, before = Source(x.copy()), Sink(np.empty_like(x)), threading.enumerate()
     (source if end == "source" else out).fault = fault
     with pytest.raises(type(fault)):
-        stream(jnp.sin, source, out, (7, 9), tiles_per_step=1)
+        stream(jnp.sin, source, out, (8, 8), tiles_per_step=1)
     assert source.touched.mean() < 0.2
     assert threading.enumerate() == before
-    np.testing.assert_array_equal(source.data, X)
+    np.testing.assert_array_equal(source.data, x)

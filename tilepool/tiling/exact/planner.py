@@ -258,7 +258,8 @@ class Planner:
     def _is_direct(self, grids: Grids, estimate: Estimate, budget: Budget) -> bool:
         if math.prod(estimate.counts) > 1:
             return False
-        is_small = not self.limits.gradient or estimate.tile_memory < budget.total / 64
+        # Outside a pass, XLA may make some of its buffers early, and a gradient keeps them all.
+        is_small = estimate.tile_memory < budget.total / 64
         return grids.stage.runs_once or (is_small and not self.limits.streamed)
 
     def _best(self, ways: Sequence[Way], position: int) -> list[Way]:
