@@ -159,8 +159,8 @@ def plan_tiles(
     Examples:
         >>> slide = jax.ShapeDtypeStruct((100_000, 100_000, 3), jnp.float32)
         >>> tp.plan_tiles(lambda x: tp.avg_pool(x, (5, 5), 2, "SAME"), slide, (1024, 1024))
-        TilePlan: 99 x 99 tiles of 1024 x 1024 over 100000 x 100000
-          halo ((1, 2), (1, 2)), 1 pass, overhead 1.03
+        TilePlan: 99 x 99 tiles of 1016 x 1016 over 100000 x 100000
+          halo ((1, 2), (1, 2)), 1 pass, overhead 1.01, memory 59.7MiB
           output (50000, 50000, 3), float32
     """
     options = Options(tile_shape, axes, out_axes, has_aux, pass_origin, mesh_axis)
