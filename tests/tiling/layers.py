@@ -298,7 +298,7 @@ GLOBAL = {
     "attention": (attention, "dot_general at .* needs all of axis"),
     "fft": (lambda x: jnp.fft.fft(x, axis=1, norm="ortho").real, "fft at .* needs all of axis 1"),
     "cumsum": (lambda x: x.cumsum(1) / 9, "cumsum at .* needs all of axis 1"),
-    "percentile": (lambda x: x - jnp.percentile(x, 30), "sort in percentile at"),
+    "percentile": (lambda x: x - jnp.percentile(x, 25), "sort in percentile at"),
     "recurrence": (recurrent, "scan at .* is not known to be local"),
     "moving warp": (lambda x: jnp.take_along_axis(x, (9 * abs(x)).astype(int) % 7, 1), "gather in"),
     "clipped gradient": (

@@ -191,3 +191,12 @@ def test_the_gradients_memory_is_one_step_beyond_the_output_and_its_gradient(sti
     small, large = (jax.ShapeDtypeStruct((1, n, n, 1), np.float32) for n in (512, 2048))
     growth = working_memory(jax.grad(loss), large) - working_memory(jax.grad(loss), small)
     assert growth <= 2 * 4 * (large.size - small.size)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"stride": 2}, {"rhs_dilation": 2}, {"size": 2, "lhs_dilation": 2, "padding": (1, 0)}],
+    ids=str,
+)
+def test_volumes_are_convolved_as_they_are_untiled(options):
+    assert_tiles_exactly(lambda x: convolve(x, **options), noise(2, 13, 12, 5, 2), (8, 9, 5))

@@ -6,7 +6,7 @@ backward pass has such a layout, and so has every channels-first network.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,39 +19,66 @@ from tilepool.xla.internals import ClosedJaxpr, JaxprEqn, Primitive, lower_as
 from tilepool.xla.jaxprs import inner_jaxprs, is_jaxpr, opened
 
 _MOST_COPIES = 13  # Of an activation, to lay its taps side by side. A 7 x 7 stem needs 49 / 4.
+_MOST_PLANE_COPIES = 5
 
 
 def _channels_last(
     image: Array, kernel: Array, *, dimension_numbers: Any, backward: bool, **params: Any
 ) -> Array:
     (n, c, *space), (o, i, *taps), (out_n, out_c, *out_space) = dimension_numbers
-    rank = image.ndim
-    nhwc, hwio = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
-    result, sharding = None, params["out_sharding"]
+    result, order = None, [out_n, *out_space, out_c]
     is_sharded = any(any(jax.typeof(operand).sharding.spec) for operand in (image, kernel))
     if backward and n > c and not is_sharded:  # A weight's gradient swaps batch and channels.
         x, cotangent = image.transpose(c, *space, n), kernel.transpose(i, *taps, o)
         result = _weight_gradient(x, cotangent, params)
     if result is None:
-        if sharding is not None:
-            spec = [*sharding.spec, *[None] * rank]
-            sharding = sharding.update(spec=jax.P(*(spec[d] for d in (out_n, *out_space, out_c))))
-        image, padding = _cropped(image.transpose(n, *space, c), params)
-        result = lax.conv_general_dilated_p.bind(
-            image,
-            kernel.transpose(*taps, i, o),
-            dimension_numbers=lax.ConvDimensionNumbers(nhwc, hwio, nhwc),
-            **{**params, "padding": padding, "out_sharding": sharding},
-        )
-    return result.transpose(np.argsort([out_n, *out_space, out_c]))
+        if sharding := params["out_sharding"]:
+            spec = [*sharding.spec, *[None] * image.ndim]
+            params["out_sharding"] = sharding.update(spec=jax.P(*(spec[dim] for dim in order)))
+        image, kernel = image.transpose(n, *space, c), kernel.transpose(*taps, i, o)
+        by_planes = plane_copies(kernel.shape[:-2], params) and not is_sharded and image.size != 0
+        result = (_plane_by_plane if by_planes else _convolved)(image, kernel, params)
+    return result.transpose(np.argsort(order))
 
 
-def _cropped(image: Array, params: Any) -> tuple[Array, tuple[tuple[int, int], ...]]:
-    """jaxlib 0.10 reads outside the image if a convolution crops one end and pads the other."""
+def _convolved(image: Array, kernel: Array, params: Mapping[str, Any]) -> Array:
+    rank = image.ndim
+    nhwc, hwio = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
+    # jaxlib 0.10 reads outside the image if a convolution crops one end and pads the other.
     axes = list(zip(params["padding"], params["lhs_dilation"], strict=True))
     crops = [min(low, 0) * (dilation == 1) for (low, _), dilation in axes]
     rest = tuple((low - crop, high) for ((low, high), _), crop in zip(axes, crops, strict=True))
-    return image[:, *(slice(-crop, None) for crop in crops)], rest
+    return lax.conv_general_dilated_p.bind(
+        image[:, *(slice(-crop, None) for crop in crops)],
+        kernel,
+        dimension_numbers=lax.ConvDimensionNumbers(nhwc, hwio, nhwc),
+        **{**params, "padding": rest},
+    )
+
+
+def plane_copies(taps: Sequence[int], params: Mapping[str, Any]) -> float:
+    """How often a convolution copies its input to run plane by plane, or 0 if it does not."""
+    if len(taps) != 3 or params["feature_group_count"] * params["batch_group_count"] != 1:
+        return 0
+    copies = taps[0] * params["lhs_dilation"][0] / params["window_strides"][0]
+    return copies if copies <= _MOST_PLANE_COPIES else 0
+
+
+def _plane_by_plane(image: Array, kernel: Array, params: Mapping[str, Any]) -> Array:
+    """A 3-d convolution as a 2-d one, which is up to six times faster.
+
+    The planes become a batch, and the taps across them become channels.
+    """
+    per_axis = "padding", "lhs_dilation", "rhs_dilation", "window_strides"
+    ends, spacing, dilation, stride = (params[name][0] for name in per_axis)
+    padding = [(0, 0, 0), (*ends, spacing - 1), *[(0, 0, 0)] * 3]
+    padded = lax.pad(image, np.zeros((), image.dtype), padding)
+    reach = max(0, padded.shape[1] - (len(kernel) - 1) * dilation)
+    firsts = range(0, len(kernel) * dilation, dilation)
+    planes = jnp.concatenate([padded[:, i : i + reach : stride] for i in firsts], -1)
+    flat = {**params, **{name: params[name][1:] for name in per_axis}, "out_sharding": None}
+    result = _convolved(lax.collapse(planes, 0, 2), jnp.concatenate(list(kernel), -2), flat)
+    return result.reshape(*planes.shape[:2], *result.shape[1:])
 
 
 def weight_gradient_copies(taps: Sequence[int], strides: Sequence[int]) -> tuple[float, float]:
