@@ -105,8 +105,8 @@ def against_monai():
     columns = "Seconds", "Peak of the process (MiB)", "Relative error"
     table = Table("U-Nets with the same weights", "Input", "Norm", "Method", *columns)
     for shape, widths, window, overlap, memory in [
-        ((160, 144, 128), (16, 32, 64, 128), 64, 0.5, "256MiB"),
-        ((1536, 1792), (32, 64, 128, 256), 512, 0.25, "256MiB"),
+        ((160, 144, 128), (16, 32, 64, 128), 64, 0.5, "512MiB"),
+        ((1536, 1792), (32, 64, 128, 256), 512, 0.25, "512MiB"),
     ]:
         for norm in (False, True):
             x, weights = _problem(shape, widths)

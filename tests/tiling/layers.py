@@ -67,6 +67,7 @@ DENSE = {
     "dilated": functools.partial(convolve, size=3, rhs_dilation=2),
     "causal": functools.partial(convolve, size=3, padding=(2, 0)),
     "transposed": functools.partial(convolve, size=3, padding=(1, 2), lhs_dilation=2),
+    "in blocks": functools.partial(convolve, size=3, padding=(2, 2), lhs_dilation=3),
     "reflected": lambda x: convolve(padded(x, "reflect", 2, 2), 5, padding="VALID"),
     "Flax's mean": lambda x: nn.avg_pool(x, each(x, 3), each(x, 2), "SAME", False),
     "partial mean": lambda x: tp.avg_pool(x, each(x, 3), 2, 1, remainder="partial"),

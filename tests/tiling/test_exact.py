@@ -195,7 +195,13 @@ def test_the_gradients_memory_is_one_step_beyond_the_output_and_its_gradient(sti
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"stride": 2}, {"rhs_dilation": 2}, {"size": 2, "lhs_dilation": 2, "padding": (1, 0)}],
+    [
+        {},
+        {"stride": 2},
+        {"rhs_dilation": 2},
+        {"size": 2, "lhs_dilation": 2, "padding": (1, 0)},
+        {"size": 2, "lhs_dilation": 2, "padding": (1, 1)},
+    ],
     ids=str,
 )
 def test_volumes_are_convolved_as_they_are_untiled(options):

@@ -16,7 +16,7 @@ from tilepool.graph.building import build_graph
 from tilepool.graph.nodes import Graph, Node, Value
 from tilepool.locality.families.elementwise import ELEMENTWISE, TAME
 from tilepool.locality.needs import Source
-from tilepool.xla.convolutions import plane_copies, weight_gradient_copies
+from tilepool.xla.convolutions import forward_copies, weight_gradient_copies
 from tilepool.xla.internals import ClosedJaxpr
 from tilepool.xla.jaxprs import inner_jaxprs
 
@@ -216,11 +216,11 @@ class Footprint:
         if node.name == "conv_general_dilated":
             kernel, params = node.inputs[1].shape, node.params
             taps = [kernel[dim] for dim in params["dimension_numbers"].rhs_spec[2:]]
-            planes = plane_copies(taps, params)
+            of_operands, of_results = forward_copies(taps, params)
             if self._gradient:
                 more = weight_gradient_copies(taps, params["window_strides"])
-                of_operands, of_results = of_operands + more[0], max(more[1], planes)
-            of_operands = max(of_operands, planes)
+                of_results = max(of_results + more[1], of_operands - 1)  # The input's gradient.
+                of_operands = max(of_operands, 1 + more[0])
         if not self._gradient:
             return of_operands, of_results
         return (0, 0) if node.name in VIEWS else (of_operands + 1, of_results + 2)

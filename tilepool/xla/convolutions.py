@@ -6,7 +6,7 @@ backward pass has such a layout, and so has every channels-first network.
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -36,9 +36,21 @@ def _channels_last(
             spec = [*sharding.spec, *[None] * image.ndim]
             params["out_sharding"] = sharding.update(spec=jax.P(*(spec[dim] for dim in order)))
         image, kernel = image.transpose(n, *space, c), kernel.transpose(*taps, i, o)
-        by_planes = plane_copies(kernel.shape[:-2], params) and not is_sharded and image.size != 0
-        result = (_plane_by_plane if by_planes else _convolved)(image, kernel, params)
+        is_special = is_sharded or image.size == 0
+        convolve = _convolved if is_special else _fastest(kernel.shape[:-2], params)
+        result = convolve(image, kernel, params)
     return result.transpose(np.argsort(order))
+
+
+def _fastest(taps: Sequence[int], params: Mapping[str, Any]) -> Callable[..., Array]:
+    if _fills_blocks(taps, params):
+        return _block_by_block
+    return _plane_by_plane if _plane_copies(taps, params) else _convolved
+
+
+def forward_copies(taps: Sequence[int], params: Mapping[str, Any]) -> tuple[float, float]:
+    """How often a convolution with `taps` copies its input, and its result."""
+    return (1, 1) if _fills_blocks(taps, params) else (1 + _plane_copies(taps, params), 0)
 
 
 def _convolved(image: Array, kernel: Array, params: Mapping[str, Any]) -> Array:
@@ -56,9 +68,34 @@ def _convolved(image: Array, kernel: Array, params: Mapping[str, Any]) -> Array:
     )
 
 
-def plane_copies(taps: Sequence[int], params: Mapping[str, Any]) -> float:
+def _is_grouped(params: Mapping[str, Any]) -> bool:
+    return params["feature_group_count"] * params["batch_group_count"] != 1
+
+
+def _fills_blocks(taps: Sequence[int], params: Mapping[str, Any]) -> bool:
+    """Whether it is a transposed convolution whose stride is its size, as in a U-Net."""
+    return (
+        tuple(taps) == tuple(params["lhs_dilation"])
+        and {*params["window_strides"], *params["rhs_dilation"]} == {1} != set(taps)
+        and tuple(params["padding"]) == tuple((k - 1, k - 1) for k in taps)
+        and not _is_grouped(params)
+    )
+
+
+def _block_by_block(image: Array, kernel: Array, params: Mapping[str, Any]) -> Array:
+    """Each pixel makes its own block, so nothing is multiplied by the zeros between pixels."""
+    (batch, *lengths, _), (*taps, _, channels) = image.shape, kernel.shape
+    options = {name: params[name] for name in ("precision", "preferred_element_type")}
+    rank = len(taps)
+    blocks = jnp.tensordot(image, jnp.flip(kernel, range(rank)), (-1, -2), **options)
+    interleaved = (1 + axis + side for axis in range(rank) for side in (0, rank))
+    shape = batch, *(n * k for n, k in zip(lengths, taps, strict=True)), channels
+    return blocks.transpose(0, *interleaved, -1).reshape(shape)
+
+
+def _plane_copies(taps: Sequence[int], params: Mapping[str, Any]) -> float:
     """How often a convolution copies its input to run plane by plane, or 0 if it does not."""
-    if len(taps) != 3 or params["feature_group_count"] * params["batch_group_count"] != 1:
+    if len(taps) != 3 or _is_grouped(params):
         return 0
     copies = taps[0] * params["lhs_dilation"][0] / params["window_strides"][0]
     return copies if copies <= _MOST_PLANE_COPIES else 0
