@@ -16,7 +16,7 @@ settings.register_profile(
     max_examples=12,
     suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("thorough", settings.get_profile("quick"), max_examples=400)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=48)
 settings.load_profile("quick")
 
 

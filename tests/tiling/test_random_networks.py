@@ -18,7 +18,7 @@ from tests.tiling.layers import DENSE, EVERY_LAYER, each, repeated, resized_to, 
 from tilepool.tiling.exact import outline, program
 
 pytestmark = pytest.mark.filterwarnings("ignore:This tiling")
-compiles_each_case = settings(max_examples=max(12, settings().max_examples // 4))
+compiles_each_case = settings(max_examples=max(12, settings().max_examples // 2))
 # Each step is a layer, and how many steps back a skip around it starts.
 graphs = st.lists(
     st.tuples(st.sampled_from(list(EVERY_LAYER)), st.integers(0, 3)), min_size=2, max_size=4
