@@ -18,12 +18,15 @@ from tests.published.comparing import (
 
 VALUES_TOLERANCE, GRADIENT_TOLERANCE = 1e-4, 3e-3
 DIFFERENTIATED = ["ResNet-50", "Stable Diffusion VAE", "MobileNetV3-Small", "DynUNet"]
+# At 1 its gates blow the signal up, until one rounding of the input moves the output by 5e-5.
+INPUT_SCALES = {"EfficientNetV2-B0": 0.5}
 
 
 def thin_copy(name):
     model = MODELS[name]
     apply, weights = model.build(model.thin_shape, thin=True)
-    return apply, noise(*model.thin_shape, seed=1000), with_random_values(weights)
+    x = INPUT_SCALES.get(name, 1) * noise(*model.thin_shape, seed=1000)
+    return apply, x, with_random_values(weights)
 
 
 @pytest.mark.parametrize("name", MODELS)
