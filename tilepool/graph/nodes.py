@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +13,8 @@ from jax.typing import ArrayLike
 
 from tilepool.geometry.shapes import Shape
 from tilepool.xla.internals import JaxprEqn, ShapedArray
+
+_Step = TypeVar("_Step")
 
 
 @dataclasses.dataclass(eq=False)
@@ -129,11 +131,22 @@ def ancestors(values: Iterable[Value], known: Container[Value] = ()) -> list[Nod
     return order
 
 
+def needed_for(
+    wanted: Iterable[Hashable],
+    steps: Sequence[_Step],
+    reads: Callable[[_Step], Iterable[Hashable]],
+    writes: Callable[[_Step], Iterable[Hashable]],
+) -> list[_Step]:
+    """Those `steps` that the `wanted` keys depend on, in their order."""
+    needed, kept = set(wanted), []
+    for step in reversed(steps):
+        if not needed.isdisjoint(writes(step)):
+            kept.append(step)
+            needed.update(reads(step))
+    return kept[::-1]
+
+
 def pruned(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
     """Those of `nodes` that have effects or that `outputs` need."""
-    needed, kept = set(outputs), []
-    for node in reversed(nodes):
-        if node.effectful or not needed.isdisjoint(node.outputs):
-            kept.append(node)
-            needed.update(node.reads)
-    return kept[::-1]
+    wanted = [*outputs, *(node for node in nodes if node.effectful)]
+    return needed_for(wanted, nodes, lambda node: node.reads, lambda node: [node, *node.outputs])

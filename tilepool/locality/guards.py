@@ -11,7 +11,8 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from tilepool.locality.families.elementwise import TAME
+from tilepool.graph.nodes import Node, Value
+from tilepool.locality.families.elementwise import ELEMENTWISE, TAME
 from tilepool.locality.patches import Place
 from tilepool.locality.rules import Site
 
@@ -19,8 +20,6 @@ _HARMLESS = 0.5
 _LAYOUT = "broadcast_in_dim concatenate iota reshape rev slice squeeze stack transpose unstack"
 _SUMS = "banded conv_general_dilated cumsum dot_general reduce_sum reduce_window_sum"
 _TAME = {*TAME, *_LAYOUT.split(), *_SUMS.split(), "reduce_max", "reduce_min"}
-# A mask is wrong in the slack, so a selection would let through the NaNs that it is there to stop.
-_TAME.remove("select_n")
 
 
 def is_tame(site: Site) -> bool:
@@ -31,6 +30,32 @@ def is_tame(site: Site) -> bool:
         or (node.name == "integer_pow" and node.params["y"] >= 0)
         or (node.name == "div" and not any(site.operands[1].needs))
     )
+
+
+def may_let_nan_through(node: Node) -> bool:
+    """A mask is wrong in the slack, so a selection may pass the NaNs that it is there to stop.
+
+    That cannot be where it selects by the very value that it passes, as a leaky ReLU does.
+    """
+    if node.name != "select_n":
+        return False
+    return len({_root(value) for value in node.inputs if not _is_one_number(value)}) > 1
+
+
+def _root(value: Value) -> Value:
+    """The earliest array that `value` is an elementwise function of, with no other."""
+    while (maker := value.producer) and maker.name in ELEMENTWISE:
+        arrays = [operand for operand in maker.inputs if not _is_one_number(operand)]
+        if len(arrays) != 1:
+            break
+        (value,) = arrays
+    return value
+
+
+def _is_one_number(value: Value) -> bool:
+    if (maker := value.producer) and maker.name == "broadcast_in_dim":
+        value = maker.inputs[0]
+    return not value.shape
 
 
 def with_harmless_slack(site: Site) -> Site:

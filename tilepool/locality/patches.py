@@ -20,7 +20,7 @@ from tilepool.locality.windows import (
     window_shape,
     windows_of,
 )
-from tilepool.loop.frames import look_up
+from tilepool.loop.frames import entry_of_tile
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,9 +35,9 @@ class Place:
     def window_shape(self) -> Shape:
         return window_shape(self.shape, windows_of(self.needs))
 
-    def start(self, a: int) -> Array | int:
+    def start(self, a: int) -> Array | np.int32:
         need = self.needs[a]
-        return _entry(need.window.starts, self.index, a) if need else 0
+        return entry_of_tile(need.window.starts, self.index, a) if need else np.int32(0)
 
     def axis_on(self, dim: int) -> int | None:
         """The grid axis that has a window along `dim`."""
@@ -62,7 +62,7 @@ class Place:
         for a, need in enumerate(self.needs):
             if need and need.track.dim >= 0 and need.has_slack and (axes is None or a in axes):
                 offsets = (end[0] - need.window.starts for end in need.positions)
-                first, stop = (_entry(offset, self.index, a) for offset in offsets)
+                first, stop = (entry_of_tile(offset, self.index, a) for offset in offsets)
                 positions = self._positions(a)
                 masks.append((positions >= first) & (positions < stop))
         return functools.reduce(jnp.logical_and, masks) if masks else None
@@ -85,10 +85,6 @@ class Place:
         elements = jnp.arange(lengths[track.dim], dtype=np.int32)
         positions = elements if lengths[track.dim] == size else elements // inner % size
         return along(track.dim, len(lengths), positions)
-
-
-def _entry(table: np.ndarray, index: Array, a: int) -> Array | int:
-    return int(table[0]) if (table == table[0]).all() else look_up(table, index[a])
 
 
 def cropped(array: Array, held: Windows, place: Place) -> Array:
@@ -119,22 +115,21 @@ def _moved(array: Array, held: Windows, place: Place, axes: list[int]) -> Array:
         old[a], new[a], offsets[a] = source, target, np.where(busy, moves, moves[busy][0])
     view, target_view = view_of(place.shape, old), view_of(place.shape, new)
     ends = [(0, 0, 0)] * len(view.shape)
-    corner: list[Array | int] = [0] * len(view.shape)
+    corner: list[Array | np.int32] = [np.int32(0)] * len(view.shape)
     for a, moves in offsets.items():
         dim = view.dims[a]
         assert dim is not None
         # Only positions that no tile needs can lie outside what is held.
         low = max(0, -int(moves.min()))
         high = max(0, int(moves.max()) + target_view.shape[dim] - view.shape[dim])
-        ends[dim], corner[dim] = (low, high, 0), _entry(moves + low, place.index, a)
+        ends[dim], corner[dim] = (low, high, 0), entry_of_tile(moves + low, place.index, a)
     array = array.reshape(view.shape)
     if any(low or high for low, high, _ in ends):
         array = lax.pad(array, lax.full_like(array, 0, shape=()), ends)
-    fixed = [start for start in corner if isinstance(start, int)]
+    fixed = [int(start) for start in corner if isinstance(start, np.int32)]
     if len(fixed) == len(corner):
         stops = [start + n for start, n in zip(fixed, target_view.shape, strict=True)]
         array = array if array.shape == target_view.shape else lax.slice(array, fixed, stops)
     else:
-        starts = [np.int32(start) if isinstance(start, int) else start for start in corner]
-        array = lax.dynamic_slice(array, starts, target_view.shape, allow_negative_indices=False)
+        array = lax.dynamic_slice(array, corner, target_view.shape, allow_negative_indices=False)
     return array.reshape(window_shape(place.shape, new))

@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from tilepool.graph import running
-from tilepool.graph.nodes import Node, Value, leaves
+from tilepool.graph.nodes import Node, Value, leaves, needed_for
 from tilepool.graph.running import Op
 from tilepool.locality import guards
 from tilepool.locality.families.reductions import REDUCERS
@@ -181,12 +181,13 @@ def _copy(held: Patch, asked: Patch, index: Array, array: Array) -> list[Array]:
 def _results(site: Site, needs: Needs) -> Sequence[Array]:
     tame, node = guards.is_tame(site), site.node
     results = emit(site if tame else guards.with_harmless_slack(site))
-    if tame and site.result.needs == needs:
+    is_clean = tame and not guards.may_let_nan_through(node)
+    if is_clean and site.result.needs == needs:
         return results
     places = [Place(value.shape, needs, site.result.index) for value in node.outputs]
     computed = windows_of(site.result.needs)
     results = [cropped(y, computed, place) for y, place in zip(results, places, strict=True)]
-    return results if tame else guards.without_slack(site, places, results)
+    return results if is_clean else guards.without_slack(site, places, results)
 
 
 def _with_custom_derivative(node: Node, ops: Sequence[Op]) -> Op:
@@ -226,9 +227,4 @@ def _zero(primal: Array) -> Array:
 
 
 def _needed(ops: Sequence[Op], wanted: Iterable[Hashable]) -> list[Op]:
-    keys, kept = set(wanted), []
-    for op in reversed(ops):
-        if not keys.isdisjoint(op.writes):
-            kept.append(op)
-            keys.update(running.dependencies(op))
-    return kept[::-1]
+    return needed_for(wanted, ops, running.dependencies, lambda op: op.writes)

@@ -1,6 +1,7 @@
 """Where tiles lie in an array, and how a stack of them is cut out or added in."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import ArrayLike
 
 from tilepool.xla.fusion import unfused
 
@@ -54,15 +56,30 @@ def region(frame: Frame, index: Sequence[int], rank: int) -> tuple[slice, ...]:
     return tuple(spans.get(axis, slice(None)) for axis in range(rank))
 
 
-def look_up(table: Any, index: Array) -> Array:
-    """Entry `index` of a static table of integers."""
+def look_up(table: ArrayLike, i: Array) -> Array:
+    """Entry `i` of a static table of integers."""
+    return _entry(_as_int32(table), i[None], 0)
+
+
+def entry_of_tile(table: ArrayLike, index: Array, a: int) -> Array | np.int32:
+    """The same for the tile at `index`, along grid axis `a`. It is static if all tiles agree."""
+    table = _as_int32(table)
+    return table[0] if (table == table[0]).all() else _entry(table, index, a)
+
+
+def _as_int32(table: ArrayLike) -> np.ndarray:
     if (largest := np.max(table)) > np.iinfo(np.int32).max:
         raise ValueError(
             f"A tile starts at position {largest}, but positions must fit in int32.\n"
             "Cut the axis into parts shorter than 2**31."
         )
-    table = np.asarray(table, np.int32)
-    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+    return np.asarray(table, np.int32)
+
+
+@functools.partial(jax.jit, static_argnums=2)  # Traced and lowered once, for thousands of uses.
+def _entry(table: Array, index: Array, a: int) -> Array:
+    row = lax.index_in_dim(index, a, keepdims=False)
+    return lax.dynamic_index_in_dim(table, row, keepdims=False, allow_negative_indices=False)
 
 
 def reframed(tile: Array, old: Frame, new: Frame, index: Array) -> Array:
@@ -81,8 +98,8 @@ def reframed(tile: Array, old: Frame, new: Frame, index: Array) -> Array:
     return cut_tile(unfused(lambda tile: jnp.pad(tile, ends), tile), tuple(moved), index)
 
 
-def _corner(rank: int, frame: Frame, index: Array) -> list[Any]:
-    starts = {s.axis: look_up(s.starts, i) for s, i in zip(frame, index, strict=True) if s}
+def _corner(rank: int, frame: Frame, index: Array) -> list[Array | np.int32]:
+    starts = {s.axis: entry_of_tile(s.starts, index, a) for a, s in enumerate(frame) if s}
     return [starts.get(axis, np.int32(0)) for axis in range(rank)]
 
 

@@ -142,7 +142,7 @@ def _loop(
     def step(body: Any, route: Route, end: Array, carry: Any) -> Any:
         first, canvases = carry
         numbers = jnp.minimum(first + jnp.arange(route.step, dtype=np.int32), end - 1)
-        indices = jnp.stack(jnp.unravel_index(numbers, route.grid), 1).astype(np.int32)
+        indices = _grid_positions(numbers, route.grid)
         count = jnp.minimum(end - first, route.step)
         pieces = jaxpr_as_fun(body)(indices, count, *_cut_all(given.operands, route, indices))
         pieces = [
@@ -161,6 +161,12 @@ def _loop(
         steps = ceil_div(end - first, route.step)
         _, canvases = lax.fori_loop(0, steps, lambda _, c, f=advance: f(c), (first, canvases))
     return [canvas.astype(aval.dtype) for canvas, aval in zip(canvases, types, strict=True)]
+
+
+def _grid_positions(numbers: Array, grid: Sequence[int]) -> Array:
+    """One kernel, where `jnp.unravel_index` is several."""
+    strides = np.array([[math.prod(grid[a + 1 :]) for a in range(len(grid))]], np.int32)
+    return lax.rem(lax.div(numbers[:, None], strides), np.array([grid], np.int32))
 
 
 def _wide_enough(canvas: Array, route: Route, number: int) -> Array:

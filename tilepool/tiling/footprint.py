@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilepool.graph.building import build_graph
-from tilepool.graph.nodes import Graph, Node, Value
+from tilepool.graph.nodes import Graph, Node, Value, needed_for
 from tilepool.locality.families.elementwise import ELEMENTWISE, TAME
 from tilepool.locality.needs import Source
 from tilepool.xla.convolutions import forward_copies, weight_gradient_copies
@@ -48,12 +48,8 @@ def primal_leaves(nodes: Iterable[Node]) -> Iterator[Node]:
             yield node
             continue
         if "primal" not in node.memo:
-            needed, kept = set(node.outputs), []
-            for inner in reversed(node.inner):
-                if not needed.isdisjoint(inner.outputs):
-                    kept.append(inner)
-                    needed.update(_primal_inputs(inner))
-            node.memo["primal"] = list(primal_leaves(kept[::-1]))
+            kept = needed_for(node.outputs, node.inner, _primal_inputs, lambda inner: inner.outputs)
+            node.memo["primal"] = list(primal_leaves(kept))
         yield from node.memo["primal"]
 
 
