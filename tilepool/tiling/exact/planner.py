@@ -109,21 +109,28 @@ class Planner:
         return footprint.peak(shares, shares == 1)
 
     def cheapest(self, budget: Budget, quickly: bool = False) -> Way | None:
-        """The cheapest way through the graph within the budget, or if `quickly` the plainest."""
-        required = [cut for cut in self.outline.cuts if cut.required]
-        plain = self._through(required, budget, math.inf)
-        ceiling = plain.cost if plain else math.inf
-        floor = self._work_before[-1] + (len(required) + 1) * self._stage_cost
-        if ceiling <= floor or (plain and quickly) or len(required) == len(self.outline.cuts):
-            return plain
-        return self._through(self.outline.cuts, budget, ceiling) or plain
+        """The cheapest way through the graph within the budget, or if `quickly` the first found.
 
-    def _through(self, cuts: Sequence[Cut], budget: Budget, ceiling: float) -> Way | None:
+        Each search is wider than the last, whose cost lets it drop most ways early.
+        """
+        required = [cut for cut in self.outline.cuts if cut.required]
+        floor = self._work_before[-1] + (len(required) + 1) * self._stage_cost
+        searches = [(required, 1), (required, _WAYS_KEPT), (self.outline.cuts, _WAYS_KEPT)]
+        best = None
+        for cuts, width in searches[: 2 + (len(required) < len(self.outline.cuts))]:
+            best = self._through(cuts, width, budget, best.cost if best else math.inf) or best
+            if best and (quickly or best.cost <= floor):
+                break
+        return best
+
+    def _through(
+        self, cuts: Sequence[Cut], width: int, budget: Budget, ceiling: float
+    ) -> Way | None:
         ways: dict[int, list[Way]] = {0: [Way()]}
         for cut in cuts:
             # What is still to come costs at least its own work.
             most = ceiling - (self._work_before[-1] - self._work_before[cut.position])
-            best = self._best(list(self._arrivals(ways, cut, budget, most)), cut.position)
+            best = self._best(list(self._arrivals(ways, cut, budget, most)), cut.position, width)
             ways = {**({} if cut.required else ways), cut.position: best}
         return min(ways[len(self.outline.order)], key=lambda way: way.cost, default=None)
 
@@ -144,15 +151,22 @@ class Planner:
                 for way in ways[start]
                 if way.cost + least < most and self._bytes(way.stored) < heaviest
             ]
-            found = [new for way in hopeful for new in self._extended(way, start, cut, budget)]
+            extended = (self._extended(way, start, cut, budget, most) for way in hopeful)
+            found = list(itertools.chain.from_iterable(extended))
             yield from (way for way in found if way.cost < most)
             outlook = min((self._outlook(way, cut.position) for way in found), default=math.inf)
             failures = failures + bool(ways[start]) if outlook >= best < math.inf else 0
             best = min(best, outlook)
             lightest = min([lightest, *(self._bytes(way.stored) for way in hopeful)])
 
-    def _extended(self, way: Way, start: int, cut: Cut, budget: Budget) -> Iterator[Way]:
+    def _extended(
+        self, way: Way, start: int, cut: Cut, budget: Budget, most: float
+    ) -> Iterator[Way]:
+        own_work = self._work_before[cut.position] - self._work_before[start]
+        least = way.cost + self._stage_cost + own_work
         for stored in self._worth_trying(way, start, cut, budget):
+            if least + self._debt(cut.position, stored) / _INTEREST >= most:
+                continue
             grids = self._grids_of(start, cut.position, way.stored, stored)
             step = grids and self._step(way, start, cut.position, stored, grids, budget)
             if step:
@@ -262,7 +276,7 @@ class Planner:
         is_small = estimate.tile_memory < budget.total / 64
         return grids.stage.runs_once or (is_small and not self.limits.streamed)
 
-    def _best(self, ways: Sequence[Way], position: int) -> list[Way]:
+    def _best(self, ways: Sequence[Way], position: int, width: int) -> list[Way]:
         """A few of those that no other beats both in cost and in bytes."""
         front: list[Way] = []
         least = math.inf
@@ -271,7 +285,7 @@ class Planner:
             if size < least and self._outlook(way, position) < math.inf:
                 front.append(way)
                 least = size
-        picks = np.linspace(0, len(front) - 1, min(len(front), _WAYS_KEPT)).round().astype(int)
+        picks = np.linspace(0, len(front) - 1, min(len(front), width)).round().astype(int)
         return [front[i] for i in picks]
 
     def _outlook(self, way: Way, position: int) -> float:
