@@ -226,6 +226,25 @@ LOCAL = {
     "gradient of Flax's max": gradient_of(lambda x: nn.max_pool(x, each(x, 3), each(x, 2), "SAME")),
     "gradient of max_pool": gradient_of(lambda x: tp.max_pool(x, each(x, 3), 2, 1)),
     "gradient of avg_pool": gradient_of(lambda x: tp.avg_pool(x, each(x, 2))),
+    "gradient of a wide max": gradient_of(lambda x: nn.max_pool(x, each(x, 5), padding="SAME")),
+    "gradient of a slice": gradient_of(lambda x: sliced(x, None, None, 2)),
+    "gradient of a resize": gradient_of(lambda x: resized(x, 1.5, "linear")),
+    "gradient of blur_pool": gradient_of(lambda x: tp.blur_pool(x, each(x, 4), 2)),
+    "gradient of a shifted median": gradient_of(
+        lambda x: tp.median_pool(x, each(x, 3), 2, remainder="shift")
+    ),
+    "gradient of a draw": gradient_of(lambda x: tp.stochastic_pool(x, each(x, 2), key=KEY)),
+    "tangent of a pool": lambda x: jax.jvp(lambda x: tp.lp_pool(x, each(x, 3), 2), (x,), (x * x,))[
+        1
+    ],
+    "wide edge": lambda x: padded(x, "edge", 0, min(x.shape[1:-1]) // 8 + 9),
+    "wrap by a grid of indices": lambda x: x[
+        :, *jnp.ix_(*(jnp.arange(-1, n + 1) % n for n in x.shape[1:-1]))
+    ],
+    "key for each pixel": lambda x: (
+        x + jax.random.key_data(jax.random.split(KEY, x.shape[:-1])) % 3
+    ),
+    "summed coordinates": lambda x: x + jnp.sin(jnp.ones(x.shape).cumsum(1)),
 }
 
 
@@ -237,6 +256,15 @@ def binned(x):
 def across_channels(x):
     scores = jnp.einsum("bnc,bnd->bcd", tokens(x), tokens(convolve(x))) / x.size
     return (tokens(x) @ nn.softmax(scores)).reshape(x.shape)
+
+
+def bins_by_a_reshape(x):
+    return x.reshape(len(x), 2, -1, *x.shape[2:]).mean(range(2, x.ndim + 1))
+
+
+def weight_gradient(x):
+    conv = nn.Conv(2, each(x, 3), 2, use_bias=False)
+    return gradient_of(lambda w: conv.apply({"params": {"kernel": w}}, x))(noise(*each(x, 3), 2, 2))
 
 
 def spread(x, pooled):
@@ -262,6 +290,11 @@ SUMMING = {
     "whole window of Flax's": lambda x: (
         x - nn.max_pool(jnp.round(x), x.shape[1:-1]) * nn.max_pool(x, x.shape[1:-1])
     ),
+    "whole Lp window": lambda x: x / tp.lp_pool(x, x.shape[1:-1], p=3),
+    "bins by a reshape": lambda x: x * bins_by_a_reshape(whole_blocks(x, 2)).prod(),
+    "lax.reduce": lambda x: x * lax.reduce(x, 0.0, lambda a, b: a + b, range(x.ndim)) / x.size,
+    "gradient of top_k": lambda x: x + gradient_of(lambda x: lax.top_k(x.ravel(), 5)[0])(x),
+    "gradient of weights": lambda x: x * weight_gradient(x).sum() / x.size,
     "few bins": lambda x: x * tp.adaptive_avg_pool(x, each(x, 3)).max(),
     "einsum": across_channels,
     "vdot": lambda x: x * jnp.vdot(x, convolve(x)) / x.size,

@@ -11,6 +11,7 @@ import pytest
 import tilepool as tp
 from tests.helpers import assert_close, assert_same_both_ways, convolve, noise, working_memory
 from tests.tiling.layers import EVERY_LAYER
+from tilepool.geometry.sizes import parse_bytes
 from tilepool.tiling.exact.plans import Problem
 
 X = noise(1, 96, 80, 2)
@@ -163,3 +164,55 @@ def test_the_program_does_not_grow_with_the_number_of_tiles():
     tiled = jax.jit(tp.tile_subnet(block, (32, 32)))
     few, many = (tiled.lower(image(n, n)).as_text().count("\n") for n in (301, 3001))
     assert many < 1.2 * few
+
+
+def test_a_sum_over_the_image_is_cut_along_the_axes_that_it_removes():
+    plan = tp.plan_tiles(lambda x: x.var((0, 1, 2)), image(4096, 4096), memory="4MiB")
+    assert plan.overhead < 1.01
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        lambda x: x * jax.random.gamma(jax.random.key(0), abs(x)),
+        jax.grad(lambda x: jnp.sin(nn.max_pool(x, (9, 9), padding="SAME")).sum()),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:This tiling")
+def test_xla_keeps_to_the_least_budget_that_a_refusal_offers(net):
+    with pytest.raises(ValueError, match="The least that works") as caught:
+        tp.plan_tiles(net, image(256, 256), memory=1000)
+    least = parse_bytes("memory", re.findall(r'memory="(.*?)"', str(caught.value))[-1])
+    assert working_memory(tp.tile_subnet(net, memory=least), image(256, 256)) <= least
+
+
+def test_bfloat16_is_not_widened_as_a_whole():
+    x = image(2048, 2048, dtype=jnp.bfloat16)
+    result = x.size * 2 if jax.__version_info__ < (0, 11) else 0
+    assert working_memory(tp.tile_subnet(jnp.sin, (256, 256)), x) <= MIB + result
+
+
+def attending(x):
+    tokens = convolve(x.repeat(8, -1)).reshape(1, -1, 2, 8)
+    return jax.nn.dot_product_attention(tokens, tokens, tokens)
+
+
+@pytest.mark.parametrize(
+    ("net", "message"),
+    [
+        (attending, "dot_general.* needs all of axis"),
+        (lambda x: convolve(x).cumsum(1).cumsum(2), "cumsum at"),
+        (
+            lambda x: x * jax.random.normal(jax.random.key(0, impl="rbg"), x.shape),
+            "random_bits in normal at test_budgets.py:.* runs whole",
+        ),
+        (lambda x: tp.median_pool(x, (400, 400)), "tiles, in which median_pool at .* reads"),
+    ],
+)
+def test_a_refusal_blames_what_takes_the_memory(net, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        tp.plan_tiles(
+            net, image(512, 512), memory="1MiB", axes=None if net is attending else (1, 2)
+        )
+    sizes = [parse_bytes("size", s) for s in re.findall(r"[\d.]+[KMG]iB", str(caught.value))]
+    assert max(sizes) == sizes[-1]

@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 
 import tilepool as tp
-from tests.helpers import assert_close, assert_tiles_exactly, convolve, noise, working_memory
+from tests.helpers import (
+    assert_close,
+    assert_same_both_ways,
+    assert_tiles_exactly,
+    convolve,
+    noise,
+    working_memory,
+)
 from tests.tiling.zoo import resized
 
 X = noise(2, 21, 26, 2)
@@ -206,3 +213,34 @@ def test_the_gradients_memory_is_one_step_beyond_the_output_and_its_gradient(sti
 )
 def test_volumes_are_convolved_as_they_are_untiled(options):
     assert_tiles_exactly(lambda x: convolve(x, **options), noise(2, 13, 12, 5, 2), (8, 9, 5))
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        lambda x: x @ jnp.outer(noise(2), jax.image.resize(noise(4), (9,), "linear")),
+        lambda x: x @ jax.image.resize(jnp.eye(8), (2, 5), "linear"),
+        lambda x: jnp.einsum("hk,nhwc->nkwc", jax.image.resize(jnp.eye(37), (37, 74), "linear"), x),
+    ],
+)
+def test_a_table_that_was_resized_is_not_taken_for_the_weights_of_a_resize(net):
+    assert_same_both_ways(tp.tile_subnet(net, (37, 16)), net, noise(1, 37, 41, 2))
+
+
+def test_an_index_beyond_int32_stays_out_of_range():
+    def net(x):
+        indices = (2 * x).astype(np.int32).astype(np.uint32)[:, None]
+        numbers = jax.lax.ScatterDimensionNumbers((), (0,), (0,))
+        return jax.lax.scatter_add(jnp.zeros(4), indices, x, numbers, mode="clip")
+
+    assert_close(tp.tile_subnet(net, (64,))(noise(700)), net(noise(700)))
+
+
+def test_a_few_updates_reach_a_large_image_tile_by_tile():
+    def net(x):
+        values, places = jax.lax.top_k(x.ravel(), 9)
+        return x.ravel().at[places - 7].add(values).reshape(x.shape).at[:, places % 99, 5].set(3)
+
+    x = noise(1, 300, 200, 2)
+    assert not any(s.bytes_stored > 999 for s in tp.plan_tiles(net, x, (99, 70)).stages)
+    assert_same_both_ways(tp.tile_subnet(net, (99, 70)), net, x)

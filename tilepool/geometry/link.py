@@ -45,7 +45,7 @@ class Link:
     @property
     def ratio(self) -> Fraction:
         """Inputs per output."""
-        return Fraction(self.down, self.up)
+        return Fraction(int(self.down), int(self.up))  # It cannot hash NumPy's integers.
 
     def reads(self, outputs: Interval) -> Interval:
         first = (outputs.first * self.down + self.low) // self.up
@@ -61,7 +61,7 @@ class Shift:
 
     @property
     def ratio(self) -> Fraction:
-        return Fraction(abs(self.stride))
+        return Fraction(abs(int(self.stride)))
 
     def reads(self, outputs: Interval) -> Interval:
         ends = [self.offset + j * self.stride for j in (outputs.first, outputs.stop - 1)]

@@ -12,7 +12,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from tilepool.xla.expansions import jvp_through, transpose_through
-from tilepool.xla.internals import Primitive, ShapedArray, lower_as, teach_transforms
+from tilepool.xla.internals import (
+    Primitive,
+    ShapedArray,
+    Zero,
+    instantiate_zeros,
+    lower_as,
+    teach_transforms,
+)
 
 # Part of JAX's cache keys, so that a trace made for reading is never taken for another.
 being_read = jax.make_user_context(False)
@@ -45,6 +52,25 @@ def _types(*operands: ShapedArray, call: Call) -> list[ShapedArray]:
     return jax.make_jaxpr(functools.partial(apply_call, call=call))(*operands).out_avals
 
 
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array | Zero], call: Call
+) -> tuple[Sequence[Array], Sequence[Array | Zero]]:
+    """A call that can be `linearised` in its first operand stays in one piece under `jax.grad`."""
+    linearised = getattr(call, "linearised", None) if being_read.value else None
+    if not linearised or any(type(tangent) is not Zero for tangent in tangents[1:]):
+        return jvp_through(call, primals, tangents)
+    results = call_p.bind(*primals, call=call)
+    zeros = [Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    return results, [*call_p.bind(*primals, tangents[0], call=linearised), *zeros[1:]]
+
+
+def _transpose(cotangents: Sequence[Array | Zero], *operands: Array, call: Call) -> list[Any]:
+    if not (transposed := getattr(call, "transposed", None)):
+        return transpose_through(call, cotangents, operands)
+    (gradient,) = call_p.bind(*operands[:-1], instantiate_zeros(cotangents[0]), call=transposed)
+    return [*[None] * (len(operands) - 1), gradient]
+
+
 def _batch(axis: Any, operands: Sequence[Array], dims: Sequence[int | None], call: Call) -> Any:
     batched = any(dim is not None for dim in dims)
     if batched:
@@ -58,7 +84,7 @@ call_p.def_abstract_eval(_types)
 lower_as(call_p, apply_call)
 teach_transforms(
     call_p,
-    jvp=lambda primals, tangents, call: jvp_through(call, primals, tangents),
-    transpose=lambda cotangents, *operands, call: transpose_through(call, cotangents, operands),
+    jvp=_jvp,
+    transpose=_transpose,
     batch=_batch,
 )

@@ -1,11 +1,13 @@
 """Pooling as the graph has it: one node for short windows, and plain operations for the rest."""
 
 import dataclasses
+import enum
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -19,11 +21,17 @@ _SHORTEST_LONG_BIN = 64
 _SHORTEST_LONE_BIN = 9
 
 
+class Derivative(enum.Enum):
+    PUSHFORWARD = enum.auto()
+    PULLBACK = enum.auto()
+
+
 @dataclasses.dataclass(frozen=True)
 class Pooling:
     """`kernel(windows, *settings, *operands)`, with the windows laid over operands of any length.
 
     Operands may be None. The last `per_window` of them have one element for each window.
+    A `derivative` takes a tangent of the first operand, or a cotangent of the first result, last.
     """
 
     kind: ClassVar[str] = "pooling"
@@ -36,8 +44,34 @@ class Pooling:
     mirrored: bool = False  # Whether its padding is a reflection.
     # The lengths of the axes over which a second result gives flat indices.
     plane: tuple[int, ...] | None = None
+    derivative: Derivative | None = None
+
+    @property
+    def layout(self) -> list[bool]:
+        """For each array that it takes, whether that has one element for each window."""
+        own = [False] * (sum(self.given) - self.per_window) + [True] * self.per_window
+        return [*own, self.derivative is Derivative.PULLBACK] if self.derivative else own
+
+    @property
+    def linearised(self) -> "Pooling | None":
+        pushforward = dataclasses.replace(self, derivative=Derivative.PUSHFORWARD)
+        return None if self.derivative else pushforward
+
+    @property
+    def transposed(self) -> "Pooling | None":
+        others = {*Derivative} - {self.derivative}
+        return self.derivative and dataclasses.replace(self, derivative=others.pop())
 
     def __call__(self, *operands: Array) -> Sequence[Array]:
+        if not self.derivative:
+            return self._pooled(*operands)
+        x, *others, change = operands
+        y, pull = jax.vjp(lambda x: self._pooled(x, *others)[0], x)
+        if self.derivative is Derivative.PULLBACK:
+            return list(pull(change))
+        return list(jax.linear_transpose(pull, y)((change,)))
+
+    def _pooled(self, *operands: Array) -> Sequence[Array]:
         shape, arrays = operands[0].shape, iter(operands)
         windows = tuple(w.over(w.axis % len(shape), shape[w.axis]) for w in self.windows)
         given = [next(arrays) if is_given else None for is_given in self.given]

@@ -7,7 +7,7 @@ in a vector of input positions and a vector of sample points, so it can be run o
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -46,29 +46,61 @@ class Banded:
         return jnp.moveaxis(product, 0, self.axis)
 
 
-def find_band(matrix: Value, axis: int, precision: lax.PrecisionLike) -> Banded | None:
-    """The band of a static matrix with a row per input, if `jax.image` made it and it is narrow."""
-    recipe = ancestors([matrix])
-    meeting = next((node for node in recipe if _joins_rows_and_columns(node)), None)
-    old, new = matrix.shape
-    if min(old, new) < 2 or not meeting:
+def find_band(
+    matrix: Value, contracted: int, axis: int, precision: lax.PrecisionLike
+) -> Banded | None:
+    """The band of a static matrix, if `jax.image` made it as its weights and it is narrow.
+
+    It has a row per input. Its columns are `contracted` in the gradient of a resize.
+    """
+    recipe = [node for node in ancestors([matrix]) if _is_in_jax_image(node)]
+    meetings = [node for node in recipe if _joins_rows_and_columns(node)]
+    is_resized = any(node.name in ("dot_general", "banded") for node in recipe)
+    if min(matrix.shape) < 2 or len(meetings) != 1 or is_resized or matrix.producer not in recipe:
         return None
+    *places, weights = _nonzero_entries(matrix, recipe, meetings[0])
+    inputs, outputs, count = (
+        places[contracted],
+        places[1 - contracted],
+        matrix.shape[1 - contracted],
+    )
+    if not len(weights):
+        return None
+    first, last = np.full(count, matrix.shape[contracted]), np.full(count, -1)
+    np.minimum.at(first, outputs, inputs)
+    np.maximum.at(last, outputs, inputs)
+    # An output that reads nothing is placed between its neighbours.
+    reading = np.flatnonzero(last >= 0)
+    first = np.interp(np.arange(count), reading, first[reading]).round().astype(int)
+    last = np.maximum(last, first)
+    # A wide band to a few outputs is a sum over the image.
+    if (width := (last - first).max() + 1) >= max(_NARROWEST_WIDE_BAND, count):
+        return None
+    band = np.zeros((width, count), weights.dtype)
+    np.add.at(band, (inputs - first[outputs], outputs), weights)
+    return Banded(axis, first, last, band, precision)
+
+
+class _Entries(NamedTuple):
+    rows: np.ndarray
+    columns: np.ndarray
+    weights: np.ndarray
+
+
+def _nonzero_entries(matrix: Value, recipe: Sequence[Node], meeting: Node) -> _Entries:
     samples, positions = map(np.ravel, static.evaluate(meeting.inputs, _pair))
     width = min(len(positions), 2 * math.ceil(_WIDEST_KERNEL * _spacing(samples)) + 3)
     centres = np.searchsorted(positions, samples)
     rows = (centres - width // 2).clip(0, len(positions) - width) + np.arange(width)[:, None]
     weights = static.array_of(_on_rows(recipe, matrix, rows))
     # With edge padding there are more positions than inputs, and the outer ones repeat the edge.
+    old, used = matrix.shape[0], weights != 0
     inputs = (rows - (len(positions) - old) // 2).clip(0, old - 1)
-    used = weights != 0
-    centres_inside = (centres - (len(positions) - old) // 2).clip(0, old - 1)
-    first = np.where(used.any(0), np.where(used, inputs, old).min(0), centres_inside)
-    last = np.where(used, inputs, first).max(0)
-    band = np.zeros(((last - first).max() + 1, new), weights.dtype)
-    np.add.at(band, ((inputs - first)[used], np.nonzero(used)[1]), weights[used])
-    # A wide band to a few outputs is a sum over the image.
-    is_wide = len(band) >= max(_NARROWEST_WIDE_BAND, new)
-    return None if is_wide else Banded(axis, first, last, band, precision)
+    return _Entries(inputs[used], np.nonzero(used)[1], weights[used])
+
+
+def _is_in_jax_image(node: Node) -> bool:
+    return any(called_from(eqn, "_scale_and_translate") for eqn in node.origin.eqns)
 
 
 def _spacing(samples: np.ndarray) -> float:

@@ -117,13 +117,22 @@ def cut(x: Array, frame: Frame, indices: Array) -> Array:
     return jax.vmap(lambda index: cut_tile(x, frame, index))(indices)
 
 
+def seen_as(array: Array, dtype: np.dtype) -> Array:
+    return array if array.dtype == dtype else lax.bitcast_convert_type(array, dtype)
+
+
+def _sum(under: Array, piece: Array) -> Array:
+    """A canvas may be held as its bits."""
+    return seen_as(seen_as(under, piece.dtype) + piece, under.dtype)
+
+
 def add(canvas: Array, stack: Array, frame: Frame, indices: Array, count: Array) -> Array:
     """Add the first `count` tiles of a stack into `canvas`, in place."""
     if is_shared(frame):
-        return canvas + stack
+        return _sum(canvas, stack)
 
     def add_tile(i: Any, canvas: Array) -> Array:
-        total = cut_tile(canvas, frame, indices[i]) + stack[i]
+        total = _sum(cut_tile(canvas, frame, indices[i]), stack[i])
         corner = _corner(canvas.ndim, frame, indices[i])
         return lax.dynamic_update_slice(canvas, total, corner, allow_negative_indices=False)
 
@@ -140,6 +149,6 @@ def add(canvas: Array, stack: Array, frame: Frame, indices: Array, count: Array)
 
     if len(indices) == 1:
         return add_tile(0, canvas)
-    if canvas.dtype == bool:  # XLA has no scatter that adds booleans.
+    if canvas.dtype == bool or canvas.dtype != stack.dtype:  # No scatter adds these.
         return one_by_one(canvas)
     return lax.platform_dependent(canvas, cpu=one_by_one, default=all_at_once)

@@ -6,25 +6,22 @@ order. It recomputes each step, keeps no activations and never builds a whole-im
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from tilepool.geometry.link import ceil_div
 from tilepool.geometry.shapes import Shape
 from tilepool.loop import frames
 from tilepool.loop.frames import Frame
-from tilepool.xla.convolutions import with_channels_last
+from tilepool.loop.turns import Arguments, Route, cut_all, on_accelerator, on_cpu
 from tilepool.xla.custom_rules import as_differentiated
 from tilepool.xla.dataflow import with_tangents
 from tilepool.xla.eager import compile_once
-from tilepool.xla.fusion import in_a_branch, zeros_after
 from tilepool.xla.internals import (
     ClosedJaxpr,
     Primitive,
@@ -35,22 +32,11 @@ from tilepool.xla.internals import (
     jaxpr_as_fun,
     lower_as,
     teach_transforms,
-    zeros_like_aval,
 )
 
 # body(indices, count, *pieces) -> pieces. Row i of `indices` is the grid position of tile i.
 # Tiles from `count` on are fillers, which repeat the last real one.
 Body: TypeAlias = Callable[..., Sequence[Array]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Route:
-    """A grid of tiles of one shape, and where they lie in each operand and each canvas."""
-
-    grid: tuple[int, ...]
-    step: int
-    reads: tuple[Frame, ...]
-    writes: tuple[Frame, ...]
 
 
 sweep_p = Primitive("tilepool_sweep")
@@ -96,25 +82,9 @@ def sweep(
     )
 
 
-class _Arguments(NamedTuple):
-    """Those of the primitive, or their tangents or batch axes."""
-
-    rows: Any
-    seeds: dict[int, Any]
-    operands: Sequence[Any]
-
-    @classmethod
-    def of(cls, flat: Sequence[Any], seeded: Sequence[int]) -> "_Arguments":
-        return cls(flat[0], dict(zip(seeded, flat[1:], strict=False)), flat[1 + len(seeded) :])
-
-
-def _cut_all(operands: Sequence[Array], route: Route, indices: Array) -> list[Array]:
-    return [frames.cut(x, frame, indices) for x, frame in zip(operands, route.reads, strict=True)]
-
-
 def trace_body(body: Body, route: Route, operands: Sequence[ShapedArray]) -> ClosedJaxpr:
     indices = jax.ShapeDtypeStruct((route.step, len(route.grid)), np.int32)
-    pieces = jax.make_jaxpr(lambda i, *xs: _cut_all(xs, route, i))(indices, *operands).out_avals
+    pieces = jax.make_jaxpr(lambda i, *xs: cut_all(xs, route, i))(indices, *operands).out_avals
     return jax.make_jaxpr(lambda *args: body(*args))(indices, np.int32(0), *pieces)
 
 
@@ -133,67 +103,6 @@ def _canvas_type(piece: Any, frame: Frame, shape: Sequence[Any]) -> Any:
     return piece.update(shape=tuple(shape), weak_type=False)
 
 
-def _loop(
-    given: _Arguments,
-    bodies: Sequence[ClosedJaxpr],
-    routes: Sequence[Route],
-    types: Sequence[ShapedArray],
-) -> list[Array]:
-    def step(body: Any, route: Route, end: Array, carry: Any) -> Any:
-        first, canvases = carry
-        numbers = jnp.minimum(first + jnp.arange(route.step, dtype=np.int32), end - 1)
-        indices = _grid_positions(numbers, route.grid)
-        count = jnp.minimum(end - first, route.step)
-        pieces = jaxpr_as_fun(body)(indices, count, *_cut_all(given.operands, route, indices))
-        pieces = [
-            piece.astype(canvas.dtype) for piece, canvas in zip(pieces, canvases, strict=True)
-        ]
-        columns = zip(canvases, pieces, route.writes, strict=True)
-        return first + route.step, [frames.add(*column, indices, count) for column in columns]
-
-    starts = (
-        given.seeds[i] if i in given.seeds else zeros_like_aval(t) for i, t in enumerate(types)
-    )
-    canvases = [_wide_enough(start, routes[0], i) for i, start in enumerate(starts)]
-    for body, route, own_rows in zip(bodies, routes, given.rows, strict=True):
-        first, end = own_rows * math.prod(route.grid[1:])
-        advance = functools.partial(step, body, route, end)
-        steps = ceil_div(end - first, route.step)
-        _, canvases = lax.fori_loop(0, steps, lambda _, c, f=advance: f(c), (first, canvases))
-    return [canvas.astype(aval.dtype) for canvas, aval in zip(canvases, types, strict=True)]
-
-
-def _grid_positions(numbers: Array, grid: Sequence[int]) -> Array:
-    """One kernel, where `jnp.unravel_index` is several."""
-    strides = np.array([[math.prod(grid[a + 1 :]) for a in range(len(grid))]], np.int32)
-    return lax.rem(lax.div(numbers[:, None], strides), np.array([grid], np.int32))
-
-
-def _wide_enough(canvas: Array, route: Route, number: int) -> Array:
-    """In 16 bits, a sum stalls after a few hundred terms, as a weight's gradient would."""
-    is_narrow = jnp.issubdtype(canvas.dtype, jnp.floating) and canvas.dtype.itemsize < 4
-    piles_up = any(
-        n > 1 and not span for n, span in zip(route.grid, route.writes[number], strict=True)
-    )
-    return canvas.astype(np.float32) if is_narrow and piles_up else canvas
-
-
-def _on_cpu(given: _Arguments, bodies: Sequence[ClosedJaxpr], **params: Any) -> list[Array]:
-    bodies = with_channels_last(bodies)
-
-    def loop(given: _Arguments) -> list[Array]:
-        return _loop(given, bodies=bodies, **params)
-
-    # Outside a branch, XLA would clear the canvases of all passes before it starts the first.
-    # But a branch copies what it adds to, and seeds already hold the loop back.
-    return loop(given) if given.seeds else in_a_branch(loop, given)
-
-
-def _on_accelerator(given: _Arguments, types: Sequence[ShapedArray], **params: Any) -> list[Array]:
-    zeros, given = zeros_after(types, given)
-    return _loop(given._replace(seeds=dict(enumerate(zeros)) | given.seeds), types=types, **params)
-
-
 def _run(
     loop: Callable[..., list[Array]],
     *flat: Array,
@@ -201,12 +110,12 @@ def _run(
     seeded: Sequence[int],
     **params: Any,
 ) -> list[Array]:
-    given = _Arguments.of(flat, seeded)
+    given = Arguments.of(flat, seeded)
     return [*loop(given, **params), *_pick(given.operands, handed_on)]
 
 
 def _types(*flat: ShapedArray, **params: Any) -> tuple[list[ShapedArray], set[Any]]:
-    handed_on = _pick(_Arguments.of(flat, params["seeded"]).operands, params["handed_on"])
+    handed_on = _pick(Arguments.of(flat, params["seeded"]).operands, params["handed_on"])
     return [*params["types"], *handed_on], set().union(*(body.effects for body in params["bodies"]))
 
 
@@ -226,7 +135,7 @@ def _partly(body: Any, args: Sequence[Any], free: Sequence[int], kept: Sequence[
 
 
 def _jvp(primals: Sequence[Any], flat_tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    given, tangents = (_Arguments.of(flat, params["seeded"]) for flat in (primals, flat_tangents))
+    given, tangents = (Arguments.of(flat, params["seeded"]) for flat in (primals, flat_tangents))
     types, handed_on = params["types"], params["handed_on"]
     moving = [i for i, tangent in enumerate(tangents.operands) if type(tangent) is not Zero]
     arguments = [2 + i for i in moving]  # Of the bodies.
@@ -266,7 +175,7 @@ def _nonzero(values: Sequence[Any]) -> dict[int, Array]:
 
 
 def _transpose(cotangents: Sequence[Any], *flat: Any, **params: Any) -> list[Any]:
-    (rows, seeds, operands), count = _Arguments.of(flat, params["seeded"]), len(params["types"])
+    (rows, seeds, operands), count = Arguments.of(flat, params["seeded"]), len(params["types"])
     linear = [i for i, x in enumerate(operands) if is_undefined_primal(x)]
     known = [i for i in range(len(operands)) if i not in linear]
     moving = list(_nonzero(cotangents[:count]))
@@ -307,7 +216,7 @@ def _transpose(cotangents: Sequence[Any], *flat: Any, **params: Any) -> list[Any
 
 
 def _batch(axis: Any, flat: Sequence[Any], flat_dims: Sequence[Any], **params: Any) -> Any:
-    given, dims = (_Arguments.of(values, params["seeded"]) for values in (flat, flat_dims))
+    given, dims = (Arguments.of(values, params["seeded"]) for values in (flat, flat_dims))
     types, handed_on = params["types"], params["handed_on"]
     uses_axis = any(body.effects for body in params["bodies"])
     if all(dim is None for dim in flat_dims) and not uses_axis:
@@ -342,6 +251,6 @@ def _batch(axis: Any, flat: Sequence[Any], flat_dims: Sequence[Any], **params: A
 
 compile_once(sweep_p)
 sweep_p.def_effectful_abstract_eval(_types)
-lower_as(sweep_p, functools.partial(_run, _on_accelerator))
-lower_as(sweep_p, functools.partial(_run, _on_cpu), "cpu")
+lower_as(sweep_p, functools.partial(_run, on_accelerator))
+lower_as(sweep_p, functools.partial(_run, on_cpu), "cpu")
 teach_transforms(sweep_p, jvp=_jvp, transpose=_transpose, batch=_batch)

@@ -106,11 +106,9 @@ def pooled(
     return results if len(results) > 1 else results[0]
 
 
-def pooled_by_monoid(
-    name: str, kernel: Callable[..., Array], monoid: Monoid, windows: tuple[Windows, ...], x: Array
-) -> Array:
-    """`kernel(windows, monoid, x)`. Exact tiling sums a few long windows across its tiles."""
-    long = [
+def long_windows(windows: Sequence[Windows]) -> list[Windows]:
+    """Those that exact tiling, if it is reading, sums across its tiles."""
+    return [
         w
         for w in windows
         if being_read.value
@@ -118,6 +116,13 @@ def pooled_by_monoid(
         and are_few_and_long(w.count, w.size)
         and w.stop - w.start < 2**31
     ]
+
+
+def pooled_by_monoid(
+    name: str, kernel: Callable[..., Array], monoid: Monoid, windows: tuple[Windows, ...], x: Array
+) -> Array:
+    """`kernel(windows, monoid, x)`. Exact tiling sums a few long windows across its tiles."""
+    long = long_windows(windows)
     if not long:
         return pooled(name, kernel, windows, (monoid,), x)
     for w in reversed(windows):  # So that ties resolve in row-major order.

@@ -11,10 +11,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from tilepool.arrays import MAX, SUM, fold, narrowed, widened
+from tilepool.arrays import MAX, SUM, along, fold, narrowed, widened
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.pooling.entry import as_array, as_mask, pooled, readable
+from tilepool.graph.pooling import reduce_bins
+from tilepool.pooling.entry import as_array, as_mask, long_windows, pooled, readable
 from tilepool.pooling.slopes import magnitude
 from tilepool.pooling.stencils import Regular, Stencil, stencils_for, tap_or_identity
 from tilepool.pooling.totals import accumulate, sums
@@ -54,7 +55,29 @@ def lp_pool(
     if not p > 0:
         raise ValueError(f"p={p} gives no norm. Use a positive number, or inf.")
     windows = lay_windows(x.shape, window_shape, strides, padding, dilation, remainder, axes)
-    return pooled("lp_pool", _lp_pool, windows, (float(p),), x, as_mask(where, x))
+    mask, long = as_mask(where, x), long_windows(windows)
+    if not long:
+        return pooled("lp_pool", _lp_pool, windows, (float(p),), x, mask)
+    y = magnitude(widened(x) if mask is None else jnp.where(mask, widened(x), 0))
+    for w in reversed(windows):
+        if w in long:
+            y = _across_tiles(w, float(p), readable(y, [w]))
+        else:
+            y = pooled("lp_pool", _lp_pool, (w,), (float(p),), y, None)
+    return narrowed(y, x.real)
+
+
+def _across_tiles(w: Windows, p: float, sizes: Array) -> Array:
+    """A few long windows, as plain reductions."""
+    starts = w.starts(np.arange(w.count))
+    if p == math.inf:
+        return reduce_bins(MAX, sizes, w.axis, starts, starts + w.size)
+    positions, norms = along(w.axis, sizes.ndim, jnp.arange(w.length)), []
+    for start in starts.tolist():
+        inside = jnp.where((positions >= start) & (positions < start + w.size), sizes, 0)
+        scale = _as_divisor(lax.stop_gradient(inside).max(w.axis, keepdims=True))
+        norms.append(scale * _power(_power(inside / scale, p).sum(w.axis, keepdims=True), 1 / p))
+    return jnp.concatenate(norms, w.axis)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -34,11 +34,12 @@ _COPIES = {
 }
 _COPIES |= dict.fromkeys(["winner", "top_k", "argmax", "argmin"], (3, 0))
 _COPIES |= dict.fromkeys(_MOVES, (0, 0))
+_SELECTING = ("reduce_window_max", "reduce_window_min")
 _USUAL_COPIES = (1, 0)
 # XLA's buffers leave gaps between them: allow this much, and one as wide as the largest value.
 _MARGIN = 1.08
 _BYTES_PER_NODE = 256
-_BYTES_PER_DRAW = 32
+_BYTES_PER_DRAW = {"random_bits": 32, "random_split": 32, "random_gamma": 160}
 
 
 def primal_leaves(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -201,14 +202,17 @@ class Footprint:
                 if value.shape:
                     nbytes = of_operands * bytes_in_use(value)
                     yield _Buffer(self._number(value), nbytes, when, when)
-            if node.name == "random_bits":  # These wait for nothing, so XLA may start all at once.
-                yield _Buffer(time, _BYTES_PER_DRAW * node.outputs[0].size, 0, when)
+            if node.name in _BYTES_PER_DRAW:  # XLA may start all at once, as they wait for nothing.
+                yield _Buffer(time, _BYTES_PER_DRAW[node.name] * node.outputs[0].size, 0, when)
             results = of_results * sum(map(bytes_in_use, node.outputs))
             yield _Buffer(time, results + _memory_inside(node, self._gradient), when, when)
 
     def _copies(self, node: Node) -> tuple[float, float]:
         copies: tuple[float, float] = _COPIES.get(node.name, _USUAL_COPIES)
         of_operands, of_results = (0, 0) if node.name in FUSED else copies
+        if node.name == "select_and_scatter_add" or (self._gradient and node.name in _SELECTING):
+            # A CPU finds each winner's coordinates, from an array of them for each axis.
+            of_operands = of_results = 1 + len(node.outputs[0].shape)
         if node.name == "conv_general_dilated":
             kernel, params = node.inputs[1].shape, node.params
             taps = [kernel[dim] for dim in params["dimension_numbers"].rhs_spec[2:]]

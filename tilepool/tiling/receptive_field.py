@@ -17,10 +17,11 @@ from tilepool.locality.tracks import TiledAxis
 from tilepool.locality.windows import Need
 from tilepool.tiling.abstract import as_shapes
 from tilepool.tiling.exact import reach
+from tilepool.tiling.exact.culprits import obstruction
 from tilepool.tiling.exact.plans import Problem
 from tilepool.tiling.exact.program import Request, problem_of
 from tilepool.tiling.exact.reach import Measure
-from tilepool.tiling.exact.refusals import NotLocalError, obstructions
+from tilepool.tiling.exact.refusals import NotLocalError
 from tilepool.tiling.exact.stitch import image_axes, read
 from tilepool.tiling.limits import Limits
 from tilepool.tiling.subnet import Options, Subnet
@@ -78,7 +79,10 @@ def receptive_field(fn: Callable[[Any], Any], x: Any, *, axes: Ints | None = Non
     # A custom derivative may reach further than its function. If it is not local, it is left out.
     for gradient in (True, False):
         problem = problem_of(jaxpr, Request(image_axes(subnet), False, Limits(gradient=gradient)))
-        if not (found := obstructions(problem, subnet.axes, range(len(lengths)))):
+        numbered = list(zip(subnet.axes, problem.axes, strict=True))
+        nodes = problem.graph.nodes
+        found = [obstruction(n, a) for n in nodes for a, axis in numbered if n in axis.mixed]
+        if not found:
             return trace.tree.unflatten(_field(problem, subnet, y) for y in problem.graph.outputs)
     raise NotLocalError(
         f"{found[0]}, so fn has no receptive field along it.\n"

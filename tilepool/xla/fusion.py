@@ -38,7 +38,7 @@ def in_a_branch(fn: Callable[..., T], *args: Any) -> T:
     return only_if(lax.optimization_barrier(True), fn, *args)
 
 
-def _barrier(tree: T) -> T:
+def barrier(tree: T) -> T:
     # Inside shard_map, one barrier would make all its operands vary along the same mesh axes.
     leaves, structure = jax.tree.flatten(tree)
     kinds = [jax.typeof(leaf).manual_axis_type for leaf in leaves]
@@ -59,7 +59,7 @@ def unfused(fn: Callable[..., T], *args: Any) -> T:
     # jaxlib 0.10 removes barriers before it fuses for the CPU.
     on_cpu = functools.partial(in_a_branch, jitted)
     return lax.platform_dependent(
-        *args, cpu=on_cpu, default=lambda *a: _barrier(jitted(*_barrier(a)))
+        *args, cpu=on_cpu, default=lambda *a: barrier(jitted(*barrier(a)))
     )
 
 
@@ -94,6 +94,6 @@ teach_transforms(
 def zeros_after(types: Sequence[ShapedArray], operands: T) -> tuple[list[Array], T]:
     """Zeros that XLA cannot make before `operands` exist, nor copy from other zeros."""
     scalars = [np.zeros((), aval.dtype) for aval in types]
-    scalars, operands = _barrier((scalars, operands))
+    scalars, operands = barrier((scalars, operands))
     pairs = zip(types, scalars, strict=True)
     return [zeros_like_aval(aval) + scalar for aval, scalar in pairs], operands

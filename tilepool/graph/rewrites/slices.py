@@ -13,7 +13,7 @@ from tilepool.graph import static
 from tilepool.graph.nodes import Node, Value
 from tilepool.graph.rewrites.registry import Rewrite, rewrites
 
-_WIDEST_EDGE = 128
+_MOST_JOINED = 8
 _MOST_RUNS = 4
 
 
@@ -67,9 +67,15 @@ def _edge_repeated_by_joining(node: Node) -> Rewrite | None:
         for old, new in enumerate(dims)
         if edge.shape[old] != 1
     )
-    if not stays_in_order or not 0 < shape[dim] <= min(_WIDEST_EDGE, cut.inputs[0].shape[dim] // 2):
+    if not stays_in_order or not 0 < shape[dim] <= cut.inputs[0].shape[dim] // 2:
         return None
-    return Rewrite(lambda edge: lax.concatenate([edge] * shape[dim], dim), [edge])
+    return Rewrite(lambda edge: _joined_copies(edge, shape[dim], dim), [edge])
+
+
+def _joined_copies(edge: Array, count: int, dim: int) -> Array:
+    half = _joined_copies(edge, count // 2, dim) if count > _MOST_JOINED else None
+    pieces = [edge] * count if half is None else [half, half, *[edge] * (count % 2)]
+    return lax.concatenate(pieces, dim)
 
 
 @rewrites("concatenate")
@@ -142,25 +148,42 @@ def _gather_as_slice(node: Node) -> Rewrite | None:
 
 @rewrites("gather")
 def _gather_as_joined_slices(node: Node) -> Rewrite | None:
-    """A roll or a periodic padding that is spelled with indices."""
+    """A roll or a periodic padding that is spelled with indices, along one axis or several."""
     (x, index), numbers = node.inputs, node.params["dimension_numbers"]
-    if not (x.from_image and index.static and index.shape[1:] == (1,)):
+    dims = numbers.start_index_map
+    if not (x.from_image and index.static and len(index.shape) == len(dims) + 1 > 1):
         return None
-    (dim,) = numbers.start_index_map
-    others = tuple(other for other in range(len(x.shape)) if other != dim)
-    takes_rows = node.params["slice_sizes"] == resized(x.shape, [dim], [1])
-    if not (takes_rows and numbers.offset_dims == others and isinstance(x.shape[dim], int)):
+    others = tuple(other for other in range(len(x.shape)) if other not in dims)
+    takes_rows = node.params["slice_sizes"] == resized(x.shape, dims, [1] * len(dims))
+    keeps_the_order = numbers.offset_dims == others and dims == numbers.collapsed_slice_dims
+    if not (takes_rows and keeps_the_order and all(isinstance(x.shape[d], int) for d in dims)):
         return None
-    rows = static.array_of(index)[:, 0].astype(np.int64)
-    breaks = np.flatnonzero(np.diff(rows) != 1) + 1
-    if len(breaks) >= _MOST_RUNS or rows.min() < 0 or rows.max() >= x.shape[dim]:
+    pairs = zip(dims, static.evaluate([index], _ranges_on_own_axes), strict=True)
+    runs = {dim: _runs(*rows, x.shape[dim]) for dim, rows in pairs}
+    if not all(runs.values()):
         return None
 
     def joined(x: Array) -> Array:
-        runs = (run.tolist() for run in np.split(rows, breaks))
-        return lax.concatenate([lax.slice_in_dim(x, r[0], r[-1] + 1, 1, dim) for r in runs], dim)
+        for dim, own in runs.items():
+            x = lax.concatenate([lax.slice_in_dim(x, r.start, r.stop, 1, dim) for r in own], dim)
+        return x
 
     return Rewrite(joined, [x])
+
+
+def _ranges_on_own_axes(index: Array) -> list[tuple[Array, Array]]:
+    """The least and the most of entry a of the index vectors, at each position along axis a."""
+    entries = (jnp.moveaxis(entry, a, 0) for a, entry in enumerate(jnp.unstack(index, axis=-1)))
+    rest = range(1, index.ndim - 1)
+    return [(entry.min(rest), entry.max(rest)) for entry in entries]
+
+
+def _runs(rows: np.ndarray, most: np.ndarray, length: int) -> list[range]:
+    """The rows as ranges, or none if they vary along another axis, are many, or leave this one."""
+    breaks = np.flatnonzero(np.diff(rows.astype(np.int64)) != 1) + 1
+    if (rows != most).any() or len(breaks) >= _MOST_RUNS or rows.min() < 0 or rows.max() >= length:
+        return []
+    return [range(int(run[0]), int(run[-1]) + 1) for run in np.split(rows, breaks)]
 
 
 _UPDATES: dict[str, Callable[[Array, Array], Array]] = {

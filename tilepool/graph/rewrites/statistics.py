@@ -1,21 +1,26 @@
 """Rewrites of sums along the image: variances, and the matrix products that resample it."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from tilepool.geometry.shapes import resized
+from tilepool.arrays import SUM
+from tilepool.geometry.shapes import Shape, resized
 from tilepool.graph.calls import in_one_piece
 from tilepool.graph.nodes import Node, Value
+from tilepool.graph.pooling import are_few_and_long, reduce_bins
 from tilepool.graph.resampling import find_band
 from tilepool.graph.rewrites.registry import Rewrite, rewrites
+from tilepool.xla.jaxprs import opened
 
 _MANY_COPIES = 256
+_LARGE = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +68,53 @@ def _sum_of_copies(node: Node) -> Rewrite | None:
     return Rewrite(lambda x: jnp.broadcast_to(x * times, result.shape), spread.inputs)
 
 
+@rewrites("cumsum")
+def _running_total_of_copies(node: Node) -> Rewrite | None:
+    """As when a mask of ones is summed up into coordinates."""
+    (copies,), axis, spread = node.inputs, node.params["axis"], node.inputs[0].producer
+    is_uniform = spread and spread.name == "broadcast_in_dim" and not spread.inputs[0].shape
+    if not (spread and is_uniform) or copies.dtype.itemsize < 4 or node.params["reverse"]:
+        return None
+    return Rewrite(
+        lambda x: x * (1 + lax.broadcasted_iota(x.dtype, copies.shape, axis)), spread.inputs
+    )
+
+
+@rewrites("reduce_sum")
+def _bins_of_a_reshape(node: Node) -> Rewrite | None:
+    """A sum over the second half of an axis that was split into a few long bins."""
+    split, shape, axes = node.inputs[0].producer, node.inputs[0].shape, node.params["axes"]
+    if not (split and split.name == "reshape" and all(isinstance(n, int) for n in shape)):
+        return None
+    (x,) = split.inputs
+    dims = {(math.prod(x.shape[:dim]), n): dim for dim, n in enumerate(x.shape)}
+    for axis in axes:
+        count, size = shape[axis - 1], shape[axis]
+        dim = dims.get((math.prod(shape[: axis - 1]), count * size))
+        are_bins = axis and axis - 1 not in axes and count > 1 and are_few_and_long(count, size)
+        if are_bins and dim is not None and x.from_image:
+            return Rewrite(functools.partial(_binned_first, dim, shape, axis, axes), [x])
+    return None
+
+
+def _binned_first(dim: int, shape: Shape, axis: int, axes: Sequence[int], x: Array) -> Array:
+    starts = np.arange(0, x.shape[dim], shape[axis])
+    sums = reduce_bins(SUM, x, dim, starts, starts + shape[axis])
+    return lax.reduce_sum(sums.reshape(resized(shape, [axis], [1])), axes)
+
+
+@rewrites("reduce")
+def _addition_as_a_sum(node: Node) -> Rewrite | None:
+    body, _ = opened(node.params["jaxpr"])
+    if [eqn.primitive for eqn in body.eqns] != [lax.add_p] or len(node.inputs) != 2:
+        return None
+    if {*map(id, body.eqns[0].invars)} != {*map(id, body.invars)}:
+        return None
+    return Rewrite(
+        lambda x, start: start + lax.reduce_sum(x, node.params["dimensions"]), node.inputs
+    )
+
+
 @rewrites("slice")
 def _last_running_total(node: Node) -> Rewrite | None:
     running, shape = node.inputs[0].producer, node.inputs[0].shape
@@ -99,12 +151,12 @@ def _resampling_by_its_band(node: Node) -> Rewrite | None:
     contracted, batch = node.params["dimension_numbers"]
     for side in (0, 1):
         matrix, x = node.inputs[side], node.inputs[1 - side]
-        is_table = matrix.static and len(matrix.shape) == 2 and tuple(contracted[side]) == (0,)
-        if not is_table or batch[0] or x.static:
+        is_table = matrix.static and len(matrix.shape) == 2 and len(contracted[side]) == 1
+        if not is_table or batch[0] or (x.static and x.size < _LARGE):
             continue
         if {x.dtype, matrix.dtype} != {node.outputs[0].dtype}:
             continue
         axis = contracted[1 - side][0] - len(x.shape)
-        if band := find_band(matrix, axis, node.params["precision"]):
+        if band := find_band(matrix, contracted[side][0], axis, node.params["precision"]):
             return Rewrite(lambda x: jnp.moveaxis(in_one_piece(band, x)[0], axis, -side), [x])  # noqa: B023
     return None

@@ -1,19 +1,13 @@
-"""Rewrites of windowed reductions, of their gradients and of unpooling."""
+"""Rewrites of windowed reductions and of unpooling."""
 
-import math
-from collections.abc import Sequence
-
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.typing import ArrayLike
+from jax import Array
 
 from tilepool.arrays import MAX, MIN, SUM
 from tilepool.graph import pooling
 from tilepool.graph.nodes import Node
 from tilepool.graph.rewrites.registry import Rewrite, rewrites
 
-_MOST_UNROLLED_TAPS = 64
 _MONOIDS = {"reduce_window_sum": SUM, "reduce_window_max": MAX, "reduce_window_min": MIN}
 
 
@@ -45,37 +39,6 @@ def _long_windows_as_bins(node: Node) -> Rewrite | None:
         return x
 
     return Rewrite(axis_by_axis, node.inputs)
-
-
-@rewrites("select_and_scatter_add")
-def _routed_tap_by_tap(node: Node) -> Rewrite | None:
-    """The gradient of `lax.reduce_window`'s maximum, for a network that takes it inside."""
-    sizes, strides = node.params["window_dimensions"], node.params["window_strides"]
-    if math.prod(sizes) > _MOST_UNROLLED_TAPS:
-        return None
-
-    def routed(cotangent: Array, x: Array) -> ArrayLike:
-        places = []
-        for tap in np.ndindex(*sizes):
-            lows = [i - low for i, (low, _) in zip(tap, node.params["padding"], strict=True)]
-            axes = zip(lows, x.shape, cotangent.shape, strides, strict=True)
-            places.append([(low, n - low - (m - 1) * s - 1, s - 1) for low, n, m, s in axes])
-        best, winner = jnp.zeros_like(cotangent), jnp.full_like(cotangent, -1, np.int32)
-        for number, place in enumerate(places):
-            values, inside = (_unpadded(array, place) for array in (x, jnp.ones_like(x, bool)))
-            wins = inside & ((winner < 0) | ~node.params["select_prim"].bind(best, values))
-            best, winner = jnp.where(wins, values, best), jnp.where(wins, number, winner)
-        shares = (jnp.where(winner == number, cotangent, 0) for number in range(len(places)))
-        zero = np.zeros((), x.dtype)
-        padded = (lax.pad(share, zero, place) for share, place in zip(shares, places, strict=True))
-        return sum(padded)
-
-    return Rewrite(routed, node.inputs)
-
-
-def _unpadded(x: Array, padding: Sequence[tuple[int, int, int]]) -> Array:
-    x = lax.pad(x, np.zeros((), x.dtype), [(-low, -high, 0) for low, high, _ in padding])
-    return lax.slice(x, [0] * x.ndim, x.shape, [interior + 1 for *_, interior in padding])
 
 
 @rewrites("unpooling")

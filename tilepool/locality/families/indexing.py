@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +17,7 @@ from tilepool.locality.rules import Path, Site, emitter, others, reduced, rule
 SCATTERS = ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
 REDUCING_SCATTERS = ("scatter-add", "scatter-sub", "scatter-min", "scatter-max")
 _LARGEST_SMALL_TABLE = 2**16
+_Indices = TypeVar("_Indices", Array, np.ndarray)
 
 
 class _Component(NamedTuple):
@@ -106,13 +107,23 @@ def _components(node: Node) -> list[_Component]:
     return node.memo["components"]
 
 
+def _as_int32(indices: _Indices) -> _Indices:
+    """An index that 32 bits cannot hold stays out of range, on its own side."""
+    own, narrow = np.iinfo(indices.dtype), np.iinfo(np.int32)
+    if own.max > narrow.max:
+        indices = indices.clip(max(own.min, narrow.min), narrow.max)
+    return indices.astype(np.int32)
+
+
 def _entries(site: Site) -> list[Array]:
     """The entries of the index vectors, as positions in the whole operand."""
     indices, place = site.arrays[1], site.operands[1]
-    entries = [indices[..., number].astype(np.int32) for number in range(indices.shape[-1])]
+    entries = list(jnp.unstack(_as_int32(indices), axis=-1))
     for component in _components(site.node):
         if component.values is not None:
-            values = jnp.asarray(component.values, np.int32)[place.coordinates(component.index_dim)]
+            values = jnp.asarray(_as_int32(component.values))[
+                place.coordinates(component.index_dim)
+            ]
             values = along(component.index_dim, indices.ndim - 1, values)
             entries[component.number] = jnp.broadcast_to(values, indices.shape[:-1])
     return entries
@@ -152,6 +163,18 @@ def _gather_from_a_window(site: Site) -> Sequence[Array]:
     return site.node.run(x, indices, slice_sizes=sizes, **promises)
 
 
+def _sprinkled(node: Node) -> dict[int, int]:
+    """The axes of a large target along which each tile looks at all of a few updates.
+
+    They come with the number of their entry in the index vectors.
+    """
+    numbers, (target, _, updates) = node.params["dimension_numbers"], node.inputs[:3]
+    if not updates.size <= _LARGEST_SMALL_TABLE < target.size:
+        return {}
+    free = {*numbers.inserted_window_dims} - {component.dim for component in _components(node)}
+    return {dim: i for i, dim in enumerate(numbers.scatter_dims_to_operand_dims) if dim in free}
+
+
 @rule(*SCATTERS)
 def _scatter(node: Node) -> Iterable[Path]:
     numbers, (target, _, updates) = node.params["dimension_numbers"], node.inputs[:3]
@@ -172,6 +195,7 @@ def _scatter(node: Node) -> Iterable[Path]:
         yield Path(0, dim, dim)
         yield Path(1, index_dim, dim, rows)
         yield Path(2, update_dims.pop(index_dim), dim, rows)
+    yield from (Path(0, dim, dim) for dim in _sprinkled(node))
     is_small = target.size <= max(_LARGEST_SMALL_TABLE, updates.size // 4)
     if node.name not in REDUCING_SCATTERS or not is_small:
         return
@@ -192,6 +216,11 @@ def scattered_to(site: Site) -> Array:
     for component in _components(node):
         if (a := place.axis_on(component.dim)) is not None:
             entries[component.number] -= place.start(a)
+    for dim, number in _sprinkled(node).items():
+        if place.axis_on(dim) is not None:
+            coordinates = place.coordinates(dim)
+            local = jnp.searchsorted(coordinates, entries[number]).clip(max=len(coordinates) - 1)
+            entries[number] = jnp.where(coordinates[local] == entries[number], local, -1)
     return site.operands[1].masked(jnp.stack(entries, -1), -1)
 
 

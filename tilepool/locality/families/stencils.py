@@ -1,6 +1,7 @@
 """Primitives in which each output reads a few neighbours: convolutions, pooling and resampling."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
@@ -9,7 +10,8 @@ from jax import Array
 from tilepool.geometry.link import Link, Table
 from tilepool.geometry.windows import Windows
 from tilepool.graph.nodes import Node
-from tilepool.locality.rules import Path, Site, emitter, kept, rule
+from tilepool.graph.pooling import Derivative
+from tilepool.locality.rules import SAME, Path, Site, emitter, kept, rule
 
 
 @rule("conv_general_dilated")
@@ -36,11 +38,25 @@ def _windows(node: Node) -> Iterable[Path]:
 
 
 @rule("select_and_scatter_add")
-def _unpooled_axes(node: Node) -> Iterable[Path]:
+def _gradient_of_windows(node: Node) -> Iterable[Path]:
     params = node.params
-    sizes, strides = params["window_dimensions"], params["window_strides"]
-    axes = zip(sizes, strides, params["padding"], strict=True)
-    return kept(node, but=[dim for dim, axis in enumerate(axes) if axis != (1, 1, (0, 0))])
+    axes = zip(
+        params["window_dimensions"], params["window_strides"], params["padding"], strict=True
+    )
+    for dim, (size, stride, (low, _)) in enumerate(axes):
+        forwards = Link.window(size, stride, -low)
+        yield Path(0, dim, dim, _backwards(forwards))
+        yield Path(1, dim, dim, _there_and_back(forwards))
+
+
+def _backwards(link: Link) -> Link:
+    """From an input of some windows to those that hold it."""
+    return Link(1, link.down, link.down - 1 - link.high, -link.low)
+
+
+def _there_and_back(link: Link) -> Link:
+    """From an input of some windows to all that shares one with it."""
+    return Link(1, 1, link.low - link.high, link.high - link.low)
 
 
 @rule("pooling")
@@ -48,11 +64,15 @@ def _pooling(node: Node) -> Iterable[Path]:
     call, rank = node.params["call"], len(node.outputs[0].shape)
     pooled = {w.axis + rank: w for w in call.windows}
     short = {dim: w for dim, w in pooled.items() if w.stop - w.start < 2**31}
-    links = {dim: _link_of(w, call.mirrored) for dim, w in short.items()}
-    per_input = len(node.inputs) - call.per_window
-    yield from kept(node, range(per_input), but=pooled)
-    yield from kept(node, range(per_input, len(node.inputs)), but=pooled.keys() - links)
-    yield from (Path(i, dim, dim, link) for i in range(per_input) for dim, link in links.items())
+    yield from kept(node, but=pooled)
+    for (dim, w), (i, per_window) in itertools.product(short.items(), enumerate(call.layout)):
+        link = _link_of(w, call.mirrored)
+        if call.derivative is not Derivative.PULLBACK:
+            yield Path(i, dim, dim, SAME if per_window else link)
+            continue
+        # A window that a false border shifts or reflects must not reach what is needed.
+        link = dataclasses.replace(link, low=link.low - w.shift, high=link.high + w.shift)
+        yield Path(i, dim, dim, _backwards(link) if per_window else _there_and_back(link))
 
 
 def _link_of(w: Windows, mirrored: bool) -> Link:

@@ -69,7 +69,7 @@ class Planner:
         self._stage_cost = max(_WORK_PER_STAGE, _SHARE_PER_STAGE * self.untiled_work)
         self._trifle = _TRIFLING_SHARE * self.untiled_work
         self._work_before = np.cumsum([0, *outline.work])
-        self._always_held = self._bytes_beside_the_stages() * (1 + limits.gradient)
+        self.always_held = self._bytes_beside_the_stages() * (1 + limits.gradient)
         self._grids: dict[tuple[int, int, Stored, Stored], Grids | None] = {}
         self._mixed = {value for node in outline.order for value in outline.mixed(node)}
         self._debts: dict[tuple[int, Stored], float] = {}
@@ -179,7 +179,7 @@ class Planner:
 
     def _worth_trying(self, way: Way, start: int, cut: Cut, budget: Budget) -> Iterable[Stored]:
         choices = Choices(self.outline, start, cut.position, way.stored)
-        room = min(budget.stored, 0.95 * (budget.total - self._always_held))
+        room = min(budget.stored, 0.95 * (budget.total - self.always_held))
         fitting = (stored for stored in choices if self._held(way, stored) <= room)
         count = 0 if self.limits.skips else _CHOICES_AT_A_CUT
         tried = itertools.islice(self._distinct(fitting, cut), count)
@@ -237,7 +237,7 @@ class Planner:
         """The stage on its cheapest grid that fits."""
         if (in_store := self._held(way, stored)) > budget.stored:
             return None
-        held = in_store + self._always_held
+        held = in_store + self.always_held
         fitting = (e for e in grids if self.fits(grids, e, held, budget))
         first = next(fitting, None)
         if first and not self._reads_only_the_image(grids):

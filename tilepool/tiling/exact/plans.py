@@ -111,7 +111,7 @@ class Problem:
 
     def _work_along(self, axis: TiledAxis) -> float:
         nodes = (node for node in primal_leaves(self.graph.nodes) if node not in axis.obstacles)
-        placed = (node for node in nodes if any(v in axis.placements for v in node.outputs))
+        placed = (node for node in nodes if any(map(axis.placement_of, node.outputs)))
         return sum(map(work_of, placed))
 
     def solved(self, memory: int | None = None, quickly: bool = False) -> Decisions | None:

@@ -5,14 +5,11 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from tilepool.geometry.sizes import parse_bytes, spell_bytes
-from tilepool.graph.blame import blame, is_library
-from tilepool.graph.nodes import Node, Value
-from tilepool.locality.rules import RULES
+from tilepool.graph.blame import is_library
+from tilepool.tiling.exact import culprits
 from tilepool.tiling.exact.plans import Problem
-from tilepool.xla.equations import Kind, kind_of
 
 _DEAR, _CHEAP = 10, 2  # Overheads.
 _PRECISION = 1.05
@@ -25,61 +22,24 @@ class NotLocalError(ValueError):
     """
 
 
-class Obstruction(NamedTuple):
-    """A node that needs whole values along an axis."""
-
-    node: Node
-    axis: int  # As the user knows it.
-    nbytes: int
-
-    def __str__(self) -> str:
-        node = self.node
-        if node.effectful:
-            why = "has effects, so it must run once, on"
-        elif node.inner is not None or kind_of(node.origin.eqns[-1]) is not Kind.PLAIN:
-            why = "is not both linear and local, so it must see"
-        elif node.name in RULES:
-            why = "needs"
-        else:
-            why = "is not known to be local, so it gets"
-        return f"{blame(node)} {why} all of axis {self.axis} at once"
-
-
-def obstructions(problem: Problem, numbers: Sequence[int], cut: Sequence[int]) -> list[Obstruction]:
-    """Along the axes that are `cut`, which the user knows by `numbers`, in the graph's order."""
-
-    def nbytes(values: Sequence[Value]) -> int:
-        return sum(value.nbytes for value in set(values))
-
-    return [
-        Obstruction(
-            node, numbers[a], nbytes([*axis.mixed[node], *node.outputs * (node in axis.obstacles)])
-        )
-        for node in problem.graph.nodes
-        for a in cut
-        if node in (axis := problem.axes[a]).mixed
-    ]
-
-
 def refusal(problem: Problem, numbers: Sequence[int]) -> ValueError:
     """For a problem with no solution."""
     limits, prefix = problem.limits, "For the gradient, " * problem.limits.gradient
     by_memory = problem.under(memory=1, tile_shape=None) if limits.tile_shape else problem
     least = _least_memory(by_memory, lambda memory: by_memory.solved(memory, quickly=True))
+    needed = parse_bytes("memory", least)
+    decisions = by_memory.solved(needed, quickly=True)
+    assert decisions is not None
     *_, cut = problem.choices_of_axes()
-    worst = max(obstructions(problem, numbers, cut), key=lambda found: found.nbytes, default=None)
-    allowed = problem.planner(cut).budget(limits.memory).stored
-    in_place = " in place of tile_shape" * bool(limits.tile_shape)
-    setting = f'memory="{least}"{in_place}'
-    if worst and allowed < parse_bytes("memory", least) <= 16 * worst.nbytes:
+    allowed = limits.memory or problem.planner(cut).budget(None).stored
+    setting = f'memory="{least}"' + " in place of tile_shape" * bool(limits.tile_shape)
+    if allowed < needed and (culprit := culprits.not_local(by_memory, numbers, decisions, needed)):
         given = "memory allows" if limits.memory else f"tile_shape={limits.tile_shape} allows"
-        trust = "\nIf it is local, stitch=Exact(halo=..., align=...) takes your word for its reach."
+        trust = "\nIf it is local, give a tile_shape and stitch=Exact(halo=..., align=...)."
         return NotLocalError(
-            f"{prefix}{worst}. Its values take {spell_bytes(worst.nbytes)}, which with all that "
-            f"is needed beside them is more than the {spell_bytes(allowed)} that {given}.\n"
-            f"The least that works is {setting}."
-            + trust
-            * (worst.node.name not in RULES and not worst.node.effectful)
+            f"{prefix}{culprit}. Its values take {spell_bytes(culprit.nbytes)}, which with all "
+            f"that is needed beside them is more than the {spell_bytes(allowed)} that {given}.\n"
+            f"The least that works is {setting}.{trust * culprit.may_be_local}"
         )
     if limits.tile_shape and (larger := _least_tile_shape(problem, limits.tile_shape)):
         axis = next(
@@ -90,8 +50,10 @@ def refusal(problem: Problem, numbers: Sequence[int]) -> ValueError:
             f"network reads.\nThe smallest that works is tile_shape={larger}; "
             "larger tiles waste less."
         )
+    widest = culprits.widest_read(by_memory.plan(decisions))
     return ValueError(
-        f'{prefix}memory="{spell_bytes(allowed)}" is too little for even the smallest tiles.\n'
+        f'{prefix}memory="{spell_bytes(allowed)}" is too little for even the smallest tiles'
+        f"{f', in which {widest}' if widest else ''}.\n"
         f"The least that works is {setting}; more wastes less."
     )
 

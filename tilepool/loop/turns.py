@@ -1,0 +1,111 @@
+"""The loop that a sweep compiles to: cut stacks of tiles, run a body, add the results in."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from tilepool.geometry.link import ceil_div
+from tilepool.loop import frames
+from tilepool.loop.frames import Frame
+from tilepool.xla.convolutions import with_channels_last
+from tilepool.xla.fusion import in_a_branch, zeros_after
+from tilepool.xla.internals import ClosedJaxpr, ShapedArray, jaxpr_as_fun, zeros_like_aval
+from tilepool.xla.narrow_floats import as_updated_in_place, sliced_before_widened
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """A grid of tiles of one shape, and where they lie in each operand and each canvas."""
+
+    grid: tuple[int, ...]
+    step: int
+    reads: tuple[Frame, ...]
+    writes: tuple[Frame, ...]
+
+
+class Arguments(NamedTuple):
+    """Those of a sweep, or their tangents or batch axes."""
+
+    rows: Any
+    seeds: dict[int, Any]
+    operands: Sequence[Any]
+
+    @classmethod
+    def of(cls, flat: Sequence[Any], seeded: Sequence[int]) -> "Arguments":
+        return cls(flat[0], dict(zip(seeded, flat[1:], strict=False)), flat[1 + len(seeded) :])
+
+
+def cut_all(operands: Sequence[Array], route: Route, indices: Array) -> list[Array]:
+    return [frames.cut(x, frame, indices) for x, frame in zip(operands, route.reads, strict=True)]
+
+
+def _loop(
+    given: Arguments,
+    bodies: Sequence[ClosedJaxpr],
+    routes: Sequence[Route],
+    types: Sequence[ShapedArray],
+    on_cpu: bool,
+) -> list[Array]:
+    dtypes = [_wide_enough(aval.dtype, routes[0], i) for i, aval in enumerate(types)]
+
+    def turn(
+        body: ClosedJaxpr, route: Route, first: Array, end: Array, i: Array, canvases: list[Array]
+    ) -> list[Array]:
+        first += i * route.step
+        numbers = jnp.minimum(first + jnp.arange(route.step, dtype=np.int32), end - 1)
+        indices, count = _grid_positions(numbers, route.grid), jnp.minimum(end - first, route.step)
+        operands = [sliced_before_widened(x, i) if on_cpu else x for x in given.operands]
+        pieces = jaxpr_as_fun(body)(indices, count, *cut_all(operands, route, indices))
+        pieces = [piece.astype(dtype) for piece, dtype in zip(pieces, dtypes, strict=True)]
+        columns = zip(canvases, pieces, route.writes, strict=True)
+        return [frames.add(*column, indices, count) for column in columns]
+
+    starts = (
+        given.seeds[i] if i in given.seeds else zeros_like_aval(t) for i, t in enumerate(types)
+    )
+    canvases = [start.astype(dtype) for start, dtype in zip(starts, dtypes, strict=True)]
+    canvases = list(map(as_updated_in_place, canvases)) if on_cpu else canvases
+    for body, route, own_rows in zip(bodies, routes, given.rows, strict=True):
+        first, end = own_rows * math.prod(route.grid[1:])
+        advance = functools.partial(turn, body, route, first, end)
+        canvases = lax.fori_loop(np.int32(0), ceil_div(end - first, route.step), advance, canvases)
+    columns = zip(canvases, dtypes, types, strict=True)
+    return [frames.seen_as(canvas, dtype).astype(aval.dtype) for canvas, dtype, aval in columns]
+
+
+def _grid_positions(numbers: Array, grid: Sequence[int]) -> Array:
+    """One kernel, where `jnp.unravel_index` is several."""
+    strides = np.array([[math.prod(grid[a + 1 :]) for a in range(len(grid))]], np.int32)
+    return lax.rem(lax.div(numbers[:, None], strides), np.array([grid], np.int32))
+
+
+def _wide_enough(dtype: np.dtype, route: Route, number: int) -> np.dtype:
+    """In 16 bits, a sum stalls after a few hundred terms, as a weight's gradient would."""
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    piles_up = any(
+        n > 1 and not span for n, span in zip(route.grid, route.writes[number], strict=True)
+    )
+    return np.dtype(np.float32) if is_narrow and piles_up else dtype
+
+
+def on_cpu(given: Arguments, bodies: Sequence[ClosedJaxpr], **params: Any) -> list[Array]:
+    bodies = with_channels_last(bodies)
+
+    def loop(given: Arguments) -> list[Array]:
+        return _loop(given, bodies=bodies, on_cpu=True, **params)
+
+    # Outside a branch, XLA would clear the canvases of all passes before it starts the first.
+    # But a branch copies what it adds to, and seeds already hold the loop back.
+    return loop(given) if given.seeds else in_a_branch(loop, given)
+
+
+def on_accelerator(given: Arguments, types: Sequence[ShapedArray], **params: Any) -> list[Array]:
+    zeros, given = zeros_after(types, given)
+    seeded = given._replace(seeds=dict(enumerate(zeros)) | given.seeds)
+    return _loop(seeded, types=types, on_cpu=False, **params)
