@@ -36,7 +36,11 @@ def evaluate(values: Sequence[Value], summary: Callable[..., Any], *settings: Ha
         return value.aval, fingerprint(value.constant)
 
     def compute() -> Any:
-        arrays: dict[Value, Any] = {}
+        # XLA would otherwise fold what is made of tables itself, a thousand times more slowly.
+        read = (value for node in nodes for value in node.inputs)
+        tables = [value for value in read if value.shape and value not in numbers]
+        held = jax.lax.optimization_barrier([value.constant for value in tables])
+        arrays: dict[Value, Any] = dict(zip(tables, held, strict=True))
         for node in nodes:
             operands: list[Any] = [arrays.get(value, value.constant) for value in node.inputs]
             arrays.update(zip(node.outputs, node.run(*operands), strict=True))
