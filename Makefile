@@ -34,6 +34,7 @@ docs: $(VENV)/test.installed $(VENV)/examples.installed $(VENV)/docs.installed
 
 examples: demo
 	$(BIN)/python examples/resnet.py
+	$(BIN)/python examples/slide.py
 
 notebooks: $(VENV)/examples.installed $(VENV)/docs.installed
 	$(BIN)/jupyter execute $(ARGS) notebooks/*.ipynb

@@ -1,4 +1,8 @@
 import math
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -81,3 +85,20 @@ def assert_same_both_ways(tiled, untiled, *args, tolerance=1e-4):
     actual, expected = jax.jit(lambda *args: (both(tiled, *args), both(untiled, *args)))(*args)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected))
     assert_close(actual, expected, tolerance)
+
+
+def in_two_processes(arguments):
+    """Run Python with `arguments(address, number)` twice at once, and return what each prints."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    commands = ([sys.executable, *map(str, arguments(address, number))] for number in range(2))
+    root = Path(__file__).parents[1]
+    runs = [subprocess.Popen(c, stdout=subprocess.PIPE, text=True, cwd=root) for c in commands]
+    try:
+        outputs = [run.communicate(timeout=180)[0] for run in runs]
+    finally:
+        for run in runs:
+            run.kill()
+    assert [run.returncode for run in runs] == [0, 0]
+    return outputs

@@ -151,3 +151,14 @@ def test_the_deliberate_differences():
     assert (ours[0][-1], theirs[0].ravel()[-1]) == (3, 6)
     ours, theirs = both(lambda x: tp.max_pool(x, (2,)), lambda x: F.max_pool1d(x, 2), [jnp.nan] * 2)
     assert (np.flatnonzero(ours[1][0]).item(), np.flatnonzero(theirs[1][0]).item()) == (0, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_stream_tile_and_pool(dtype):
+    source = torch.arange(48.0, dtype=dtype).reshape(6, 8).requires_grad_()
+    out = torch.zeros(6, 8, dtype=dtype)
+    assert tp.stream(lambda x: 2 * x, source, out, (4, 4), progress=False) is out
+    assert torch.equal(out, 2 * source)
+    assert tp.tile_subnet(lambda x: x.max(), (4, 4))(source) == tp.max_pool(source, (6, 8)) == 47
+    with pytest.raises(ValueError, match="shares its memory"):
+        tp.stream(lambda x: x, out, out[:], (4, 4), progress=False)

@@ -1,9 +1,11 @@
 """What the tests of streams share."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import tilepool as tp
-from tests.helpers import noise
+from tests.helpers import convolve, noise
 
 X = noise(70, 90, 2)
 
@@ -36,3 +38,21 @@ class Sink(Store):
     def __setitem__(self, region, values):
         self._record(region)
         self.data[region] = values
+
+
+class Both(Source, Sink):
+    pass
+
+
+def normalised(x):
+    """Three stages, whose wide values are worth storing."""
+    x = x[None].repeat(8, -1)
+    for seed in range(2):
+        x = convolve(convolve(x, seed=seed), seed=seed + 2)
+        x = jnp.tanh((x - x.mean((1, 2), keepdims=True)) / x.std((1, 2), keepdims=True))
+    return convolve(x)[0, ..., :2]
+
+
+def on_one_device():
+    """Each further device compiles the steps again."""
+    return jax.default_device(jax.local_devices()[0])

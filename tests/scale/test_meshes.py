@@ -1,8 +1,4 @@
 import re
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +8,14 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import tilepool as tp
-from tests.helpers import assert_close, convolve, noise, value_and_pullback, working_memory
+from tests.helpers import (
+    assert_close,
+    convolve,
+    in_two_processes,
+    noise,
+    value_and_pullback,
+    working_memory,
+)
 from tests.pooling.test_family import FAMILY
 
 COLLECTIVES = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
@@ -222,27 +225,6 @@ def test_inputs_of_which_only_some_vary_inside_a_shard_map():
 
 
 def test_the_cluster_script_runs_across_two_processes():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    script = Path(__file__).parents[2] / "examples" / "cluster.py"
-    command = [
-        sys.executable,
-        script,
-        "--size=256",
-        "--memory=1MiB",
-        "--check",
-        f"--coordinator={address}",
-        "--processes=2",
-    ]
-    runs = [
-        subprocess.Popen([*command, f"--process={i}"], stdout=subprocess.PIPE, text=True)
-        for i in range(2)
-    ]
-    try:
-        outputs = [run.communicate(timeout=120)[0] for run in runs]
-    finally:
-        for run in runs:
-            run.kill()
-    assert [run.returncode for run in runs] == [0, 0]
+    arguments = ["examples/cluster.py", "--size=256", "--memory=1MiB", "--check", "--processes=2"]
+    outputs = in_two_processes(lambda at, i: [*arguments, f"--coordinator={at}", f"--process={i}"])
     assert all("equal the untiled" in output for output in outputs)

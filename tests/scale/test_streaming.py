@@ -12,7 +12,6 @@ import zarr
 import tilepool as tp
 from tests.helpers import assert_close, convolve, noise
 from tests.scale.streams import Sink, Source, X, stream
-from tilepool.execute.streaming import panels
 
 STITCHES = {
     "exact": tp.Exact(),
@@ -32,9 +31,7 @@ def net(x):
 @pytest.mark.parametrize("in_panels", [False, True])
 def test_a_stream_equals_tile_subnet_and_writes_whole_chunks_once(stitch, in_panels, monkeypatch):
     if in_panels:
-        monkeypatch.setattr(panels, "_BAND_BYTES", 1)
-        monkeypatch.setattr(panels, "_NARROWEST", 1)
-        monkeypatch.setattr(panels, "_ROWS_PER_TURN", 2)
+        monkeypatch.setattr("tilepool.tiling.stream._ROOM_WITHOUT_A_BUDGET", 1)
     expected = tp.tile_subnet(net, (16, 20), stitch)(X)
     source, out = Source(X), Sink(np.full(expected.shape, np.nan, np.float32), (6, 7, 2))
     assert stream(net, source, out, (16, 20), stitch, tiles_per_step=4) is out
@@ -205,9 +202,12 @@ def test_a_position_beyond_int32_is_refused_before_any_write():
         stream(lambda x, origin: x, source, Long(), (2**20,), tp.Concat(), pass_origin=True)
 
 
-def test_fn_compiles_once(compilations):
+def test_fn_compiles_once_for_each_device_or_for_the_default_one(compilations):
     stream(net, X, np.empty((35, 45, 2), np.float32), tiles_per_step=3)
-    assert len(compilations) == 1
+    assert len(compilations) == jax.local_device_count() == 4
+    with jax.default_device(jax.devices()[2]):
+        stream(net, X, np.empty((35, 45, 2), np.float32), tiles_per_step=3)
+    assert len(compilations) == 5
 
 
 def test_host_memory_stays_far_below_the_images_size():

@@ -87,6 +87,5 @@ class Job:
     image_shape: tuple[int, ...]
     tree: PyTreeDef
     results: Sequence[Result]
-    tiles: int  # In all its passes.
     stages: Callable[[], Sequence[StagePlan]]  # Only plans need them.
     run: Callable[[Executor, Sequence[Buffer]], list[Buffer]]

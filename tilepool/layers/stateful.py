@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from tilepool.loop.frames import region
+from tilepool.stores.source import Source
 from tilepool.tiling.blend.stitch import Blend
 from tilepool.tiling.subnet import Subnet, Update, as_arrays
 from tilepool.tiling.tiler import Tiler, as_image
@@ -79,6 +81,8 @@ def call_on_one_tile(
     for leaf, frame in zip(
         jax.tree.leaves(x), subnet.reads(tile_shape, [[0]] * len(tile_shape)), strict=True
     ):
+        if isinstance(leaf, Source):
+            leaf = leaf.read(region(frame, [0] * len(frame), len(leaf.shape)))
         ends = {span.axis: span.size - leaf.shape[span.axis] for span in frame if span}
         config = [(0, ends.get(axis, 0), 0) for axis in range(leaf.ndim)]
         tiles.append(jax.lax.pad(leaf, jnp.zeros((), leaf.dtype), config))

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from tilepool.geometry.link import ceil_div
+from tilepool.geometry.link import Interval, ceil_div
 from tilepool.geometry.shapes import Shape
 from tilepool.loop import frames
 from tilepool.loop.frames import Frame
@@ -24,10 +24,14 @@ _STEP_POSITIONS = 512 * 512
 
 
 class Write(NamedTuple):
-    """Where a result goes, and `weights(index)` for it: a mask, or floats that sum to one."""
+    """Where a result goes, and `weights(index)` for it: a mask, or floats that sum to one.
+
+    Along each grid axis, `owned` may say where the weights of each tile are not zero.
+    """
 
     frame: Frame
     weights: Callable[[Array], Array] | None = None
+    owned: Sequence[Interval] = ()
 
 
 class Role(enum.Enum):
@@ -71,6 +75,8 @@ class Part:
     fn: Callable[..., Sequence[Array]]
     batchable: bool = True  # Whether `vmap` leaves each tile's results as they are.
     evenly_spread: bool = False  # Whether its rows of tiles divide the image evenly.
+    # Those of the image that lie under each tile, by the number of a tiled axis.
+    pixels: Mapping[int, Interval] = dataclasses.field(default_factory=dict)
 
 
 class Pass(NamedTuple):

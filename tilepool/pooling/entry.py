@@ -13,10 +13,11 @@ from tilepool.arrays import Monoid
 from tilepool.geometry.windows import Windows
 from tilepool.graph.calls import being_read, in_one_piece
 from tilepool.graph.pooling import Pooling, are_few_and_long, reduce_bins
+from tilepool.stores.source import as_jax_array
 
 
 def as_array(x: ArrayLike) -> Array:
-    x = x if isinstance(x, Array) else jnp.asarray(x)
+    x = as_jax_array("x", x)
     if not (x.dtype == bool or jnp.issubdtype(x.dtype, jnp.number)):
         raise TypeError(
             f"Pooling needs numbers or booleans, but got an array of {x.dtype}.\n"

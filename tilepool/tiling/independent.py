@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from tilepool.execute.job import Buffer, Executor, Halo, Job, Read, Result, StagePlan, Starts
+from tilepool.geometry.link import Interval
 from tilepool.geometry.shapes import Shape, resized
 from tilepool.loop.frames import Span, look_up
 from tilepool.loop.passes import Canvas, Part, Pass, Role, Write
@@ -105,6 +107,10 @@ def independent_tiles(
             *(first_cell if p in full.common_updates else own_cell for p in aux_places),
         ],
         fn=on_tile,
+        pixels={
+            a: Interval(np.array(row), np.add(row, length))
+            for a, (row, length) in enumerate(zip(own_starts, lengths, strict=True))
+        },
         batchable=draws_alike_under_vmap(trace.jaxpr.jaxpr),
     )
 
@@ -160,4 +166,4 @@ def single_pass(
         Result(jax.ShapeDtypeStruct(canvas.shape, canvas.dtype), own, canvas.role is Role.OUTPUT)
         for canvas, own in zip(outputs + aux, dims, strict=True)
     ]
-    return Job(subnet.axes, subnet.lengths, trace.tree, results, math.prod(grid), stages, run)
+    return Job(subnet.axes, subnet.lengths, trace.tree, results, stages, run)

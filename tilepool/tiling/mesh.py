@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tilepool.execute.job import Read
+from tilepool.execute.from_stores import FromStores
+from tilepool.execute.job import Buffer, Read
 from tilepool.execute.memory import InMemory
 from tilepool.execute.mesh.executor import OnMesh, ThinShard
 from tilepool.execute.mesh.shards import Split
@@ -28,11 +29,11 @@ def require_whole_axes(subnet: Subnet) -> None:
 
 
 def run_independent_tiles(
-    subnet: Subnet, stitch: Stitch, limits: Limits, name: str, images: Sequence[Array]
+    subnet: Subnet, stitch: Stitch, limits: Limits, name: str, images: Sequence[Buffer]
 ) -> object:
     job = stitch.lay(subnet, limits)
     try:
-        return job.tree.unflatten(job.run(OnMesh(name, may_gather=False), images))
+        return job.tree.unflatten(job.run(FromStores(OnMesh(name, may_gather=False)), images))
     except ThinShard as thin:
         shard = thin.shard
     counts = (n for n in range(limits.devices - 1, 1, -1) if subnet.lengths[0] % n == 0)

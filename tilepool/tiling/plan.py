@@ -6,16 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from tilepool.execute.job import Halo, Job, StagePlan, Starts
 from tilepool.execute.streaming.finish import finished_outputs
-from tilepool.execute.streaming.source import Source
+from tilepool.execute.streaming.pipeline import Crew
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.sizes import Bytes, spell_bytes
+from tilepool.stores.adapters import adapted
+from tilepool.stores.source import Source, is_outside_memory
 from tilepool.tiling.abstract import abstractly, as_shapes
 from tilepool.tiling.drawing import draw
 from tilepool.tiling.exact.stitch import Exact
+from tilepool.tiling.limits import Streaming
 from tilepool.tiling.stitches import Stitch
 from tilepool.tiling.subnet import Options
 from tilepool.tiling.tiler import Tiler
@@ -122,9 +124,7 @@ def _line(number: int, stage: StagePlan) -> str:
 
 def _as_sliced(leaf: Any) -> Any:
     """A store with the dtype of its slices, which differs from its own if it rescales them."""
-    is_store = hasattr(leaf, "shape") and hasattr(leaf, "__getitem__")
-    in_memory = isinstance(leaf, np.ndarray | np.generic | jax.Array)
-    return Source("x", leaf) if is_store and not in_memory else leaf
+    return Source("x", leaf) if is_outside_memory(leaf) else adapted("x", leaf)
 
 
 def plan_tiles(
@@ -150,7 +150,7 @@ def plan_tiles(
     Args:
         fn: The network.
         x: Anything with a shape and a dtype, such as a `jax.ShapeDtypeStruct` or a Zarr array,
-            or a pytree of them.
+            or a pytree of them. A store gets the plan of a stream, unless it is for a gradient.
         gradient: Whether to show the plan that `jax.grad` and other derivatives get.
         finish: As for `stream`. The plan then describes the finished output.
         args: Further arguments of `fn`, in which arrays may be `jax.ShapeDtypeStruct` too.
@@ -166,13 +166,18 @@ def plan_tiles(
     options = Options(tile_shape, axes, out_axes, has_aux, pass_origin, mesh_axis)
     tiler = Tiler(fn, stitch, options, memory, tiles_per_step).checked()
     x = jax.tree.map(_as_sliced, x)
-    streamed = any(isinstance(leaf, Source) for leaf in jax.tree.leaves(x)) and not gradient
+    from_stores = any(isinstance(leaf, Source) for leaf in jax.tree.leaves(x))
+    is_stream = from_stores and not gradient and mesh_axis is None
+    streaming = Streaming.by(Crew.here()) if is_stream else None
 
     def lay(
         x: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Job, Sequence[StagePlan]]:
         subnet = tiler.subnet(x, args, kwargs)
-        job = stitch.lay(subnet, tiler.limits(subnet, gradient=bool(gradient), streamed=streamed))
+        limits = tiler.limits(
+            subnet, gradient=bool(gradient), from_stores=from_stores, streaming=streaming
+        )
+        job = stitch.lay(subnet, limits)
         return job, job.stages()
 
     job, stages = abstractly(lay, as_shapes(x), args, kwargs or {})

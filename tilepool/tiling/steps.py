@@ -46,9 +46,14 @@ class StepBudget:
         graph = build_graph(
             self._trace.jaxpr, len(self._trace.jaxpr.in_avals), differentiable=False
         )
-        ends = _COPIES * sum(4 * value.size for value in (*graph.inputs, *graph.outputs))
-        at_once = self._limits.steps_at_once
-        return {g: at_once * (untiled_memory(graph, g) + (1 + g) * ends) for g in (False, True)}
+        ends, limits = (
+            sum(4 * value.size for value in (*graph.inputs, *graph.outputs)),
+            self._limits,
+        )
+        running = {g: untiled_memory(graph, g) + (1 + g) * _COPIES * ends for g in (False, True)}
+        return {
+            g: limits.steps_at_once * n + limits.steps_waiting * ends for g, n in running.items()
+        }
 
     def _memory(self, tiles: int, gradient: bool) -> int:
         return math.ceil(self._sums + tiles * self._tile[gradient])
@@ -57,7 +62,9 @@ class StepBudget:
         limits = self._limits
         if limits.memory is None:
             return limits.tiles_per_step
-        fitting = int((limits.memory - self._sums) // self._tile[not limits.streamed])
+        fitting = int(
+            (limits.memory * limits.share_for_steps - self._sums) // self._tile[not limits.streamed]
+        )
         tiles = limits.tiles_per_step or max(1, min(default_step(self._part), fitting))
         tiles = min(tiles, math.prod(self._part.grid))
         self._require_room(tiles, limits.gradient)
@@ -69,7 +76,8 @@ class StepBudget:
         )
 
     def _require_room(self, tiles: int, gradient: bool) -> None:
-        needed, given = self._memory(tiles, gradient), self._limits.memory
+        needed = self._memory(tiles, gradient) / self._limits.share_for_steps
+        given = self._limits.memory
         if given is not None and needed > given:
             raise ValueError(
                 f'{"For the gradient, " * gradient}memory="{spell_bytes(given)}" is too little for '

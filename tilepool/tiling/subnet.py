@@ -18,6 +18,7 @@ from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.shapes import resized
 from tilepool.loop.frames import Frame, Span
+from tilepool.stores.source import Source
 from tilepool.tiling import keys, state
 from tilepool.xla import dataflow
 from tilepool.xla.internals import ClosedJaxpr, ShapedArray, jaxpr_as_fun
@@ -104,7 +105,10 @@ class Subnet:
         self.tree: Any = jax.tree.structure(x)
         if not leaves:
             raise ValueError(f"x={x!r} holds no array to tile.")
-        given = jax.make_jaxpr(lambda *_: ())(*leaves).in_avals
+        shapes = (
+            jax.ShapeDtypeStruct(v.shape, v.dtype) if isinstance(v, Source) else v for v in leaves
+        )
+        given = jax.make_jaxpr(lambda *_: ())(*shapes).in_avals
         self.types = [without_mesh_axis(leaf, options.mesh_axis) for leaf in given]
         self.names = leaf_names("x", x)
         self.automatic = options.tile_shape is None and options.axes is None

@@ -5,20 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from tilepool.execute.from_stores import FromStores, loaded
 from tilepool.execute.memory import InMemory
 from tilepool.execute.mesh.executor import devices_along
-from tilepool.execute.streaming.casts import converted, unmasked
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.sizes import Bytes, parse_bytes
 from tilepool.graph.calls import being_read
+from tilepool.stores.source import Source, as_jax_array, is_outside_memory
 from tilepool.tiling import mesh, state
 from tilepool.tiling.exact.stitch import Exact
-from tilepool.tiling.limits import Limits
+from tilepool.tiling.limits import Limits, Streaming
 from tilepool.tiling.stitches import Stitch
 from tilepool.tiling.subnet import Options, Subnet, as_arrays
 
@@ -92,28 +91,36 @@ class Tiler:
         )
 
     def limits(
-        self, subnet: Subnet, *, gradient: bool = False, streamed: bool = False, skips: bool = False
+        self,
+        subnet: Subnet,
+        *,
+        gradient: bool = False,
+        from_stores: bool = False,
+        streaming: Streaming | None = None,
     ) -> Limits:
         options = self.options
-        limits = self._limits(None if options.tile_shape is None else subnet.tile_shape)
-        devices = 1 if options.mesh_axis is None else devices_along(options.mesh_axis)
         return dataclasses.replace(
-            limits, devices=devices, gradient=gradient, streamed=streamed, skips=skips
+            self._limits(None if options.tile_shape is None else subnet.tile_shape),
+            devices=1 if options.mesh_axis is None else devices_along(options.mesh_axis),
+            gradient=gradient,
+            from_stores=from_stores or streaming is not None,
+            streaming=streaming,
         )
 
     def __call__(self, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         x = as_arrays(x, as_image)
         subnet, mesh_axis = self.subnet(x, args, kwargs), self.options.mesh_axis
-        limits, images = self.limits(subnet), jax.tree.leaves(x)
+        images = jax.tree.leaves(x)
+        limits = self.limits(subnet, from_stores=any(isinstance(leaf, Source) for leaf in images))
         if self.invisible and self._needs_no_tiles(subnet, limits):
-            return self.fn(x, *args, **kwargs)
+            return self.fn(jax.tree.map(loaded, x), *args, **kwargs)
         mesh.require_whole_axes(subnet)
         if isinstance(self.stitch, Exact) and self.invisible:
             return self.stitch.run(subnet, limits, mesh_axis, images)
         if mesh_axis is not None:
             return mesh.run_independent_tiles(subnet, self.stitch, limits, mesh_axis, images)
         job = self.stitch.lay(subnet, limits)
-        return job.tree.unflatten(job.run(InMemory(), images))
+        return job.tree.unflatten(job.run(FromStores(InMemory()), images))
 
     def _needs_no_tiles(self, subnet: Subnet, limits: Limits) -> bool:
         fits = all(n <= k for n, k in zip(subnet.lengths, subnet.tile_shape, strict=True))
@@ -126,14 +133,8 @@ class Tiler:
         )
 
 
-def as_image(leaf: Any) -> Array:
-    """JAX would silently wrap 64-bit integers that 32 bits cannot hold, and drop a mask."""
-    if isinstance(leaf, np.ndarray):
-        leaf = unmasked(leaf, "x", "Say what they stand for, as in x.filled(np.nan).")
-        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype.newbyteorder("="))
-        repair = 'Turn on 64-bit types, with jax.config.update("jax_enable_x64", True).'
-        leaf = converted(leaf, dtype, "x", repair)
-    return jnp.asarray(leaf)
+def as_image(leaf: object) -> Array | Source:
+    return Source("x", leaf) if is_outside_memory(leaf) else as_jax_array("x", leaf)
 
 
 def tile_subnet(
@@ -152,7 +153,8 @@ def tile_subnet(
     """Make `fn` run tile by tile, within a budget of memory or on tiles of a given shape.
 
     The result is an ordinary JAX function, `tiled(x, *args, **kwargs)`. `x` is an array, or a
-    pytree of arrays. The other arguments reach every tile.
+    pytree of arrays. One that is in a store, such as a Zarr array, is read tile by tile. The other
+    arguments reach every tile.
     Gradients recompute one step at a time, also for what `fn` closes over.
 
     Args:

@@ -1,119 +1,135 @@
-"""Regular blocks of a store, each held in memory only while tiles still need it."""
+"""Where the tiles of a pass lie in an array, and the blocks in which it is read or written.
 
-import bisect
+Tiles run in row-major order, so a block is in use from its first tile to its last, and that is
+known in advance along each axis.
+"""
+
 import itertools
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from tilepool.geometry.link import ceil_div
-from tilepool.loop.frames import Frame, region
+import numpy as np
 
-Region: TypeAlias = tuple[slice, ...]
-# Per grid axis: the tiles that a panel is responsible for, or those that it runs.
-Panel: TypeAlias = Sequence[range]
-_LARGEST_CHUNK = 2**28  # Elements. Larger chunks are handled in pieces.
+from tilepool.geometry.link import Interval
+from tilepool.geometry.shapes import Shape
+from tilepool.loop.frames import Frame
+from tilepool.loop.passes import Part
+from tilepool.stores.regions import Region
+
+Place: TypeAlias = tuple[int, ...]  # Of a tile in the grid of a whole pass, or of a block.
 
 
-class Placed(NamedTuple):
-    """The frame of one part of a pass, and where the part begins in the grid of all tiles."""
+class Row(NamedTuple):
+    """The tiles along a grid axis, in an array. If that lacks the axis, it has one position."""
 
-    frame: Frame
-    corner: Sequence[int]
+    dim: int | None
+    length: int
+    window: Interval  # What each tile holds.
+    used: Interval  # What it reads or gives, which is perhaps less.
+
+
+def rows_of(
+    shape: Shape,
+    parts: Sequence[Part],
+    frames: Sequence[Frame],
+    owned: Sequence[Interval | None] = (),
+) -> list[Row]:
+    """From the frame of each part. Only a pass of one part says what its tiles have `owned`."""
+    rows = []
+    for a, count in enumerate(grid_of(parts)):
+        first, stop, dim = np.zeros(count, np.int64), np.ones(count, np.int64), None
+        for part, frame in zip(parts, frames, strict=True):
+            if span := frame[a]:
+                own, dim = slice(part.corner[a], part.corner[a] + part.grid[a]), span.axis
+                first[own], stop[own] = span.starts, np.add(span.starts, span.size)
+        window = Interval(first, stop)
+        used = (owned and owned[a]) or window
+        rows.append(Row(dim, 1 if dim is None else shape[dim], window, used))
+    return rows
+
+
+def grid_of(parts: Sequence[Part]) -> tuple[int, ...]:
+    return tuple(np.max([np.add(part.corner, part.grid) for part in parts], 0).tolist())
+
+
+class AxisBlocks:
+    """The blocks between some `edges`, and the tiles of a row that use each."""
+
+    def __init__(self, row: Row, edges: np.ndarray) -> None:
+        self.row, self.edges, self.lengths = row, edges, np.diff(edges)
+        firsts = np.searchsorted(edges, row.used.first, "right") - 1
+        stops = np.where(row.used.stop > row.used.first, np.searchsorted(edges, row.used.stop), 0)
+        self.under = list(map(range, firsts.tolist(), stops.tolist()))
+        self.first_tile = np.full(len(self.lengths), len(self.under))
+        self.last_tile = np.full(len(self.lengths), -1)
+        for tile, blocks in enumerate(self.under):
+            own = slice(blocks.start, blocks.stop)
+            self.first_tile[own] = np.minimum(self.first_tile[own], tile)
+            self.last_tile[own] = tile
+
+    def widest_under_a_tile(self) -> int:
+        return max(int(self.lengths[blocks.start : blocks.stop].sum()) for blocks in self.under)
+
+    def widest_left_open(self) -> int:
+        """The most positions in blocks that one tile has used and a later one will."""
+        used, count = self.last_tile >= 0, len(self.under)
+        opened, closed = (
+            np.bincount(tiles[used], self.lengths[used], count)
+            for tiles in (self.first_tile, self.last_tile)
+        )
+        return int((opened - closed).cumsum().max())
+
+    def started_by(self, tiles: range) -> np.ndarray:
+        """For each block, whether its first tile is among these."""
+        return (self.first_tile >= tiles.start) & (self.first_tile < tiles.stop)
+
+    def used_by(self, tiles: range) -> np.ndarray:
+        return (self.last_tile >= tiles.start) & (self.first_tile < tiles.stop)
+
+
+def _edges(row: Row, chunk_edges: np.ndarray | None) -> np.ndarray:
+    """Blocks end where tiles do, or else at the chunks' edges on either side of that."""
+    ends = np.concatenate([[0, row.length], *row.used]).clip(0, row.length)
+    if chunk_edges is None:
+        return np.unique(ends)
+    above = np.searchsorted(chunk_edges, ends)
+    return np.unique(chunk_edges[[*above, *(above - (chunk_edges[above] > ends))]])
 
 
 class Blocks:
-    """Blocks are whole chunks, about a tile in size."""
+    """An array of `shape` in blocks of whole chunks. `chunks` has their edges, by dim."""
 
     def __init__(
-        self, shape: Sequence[int], parts: Sequence[Placed], chunks: dict[int, int]
+        self, shape: Shape, rows: Sequence[Row], chunks: dict[int, np.ndarray] | None = None
     ) -> None:
-        self.shape, self.frames = shape, [part.frame for part in parts]
-        chunks = chunks if math.prod(chunks.values()) <= _LARGEST_CHUNK else {}
-        self.lengths = {}
-        self._under: dict[int, list[range]] = {}  # The blocks under each tile along a grid axis.
-        for a, span in enumerate(self.frames[0]):
-            if span:
-                unit = chunks.get(span.axis, 1)
-                self.lengths[a] = unit * max(1, span.size // unit)
-                under = {
-                    corner[a] + i: self._between(a, start, start + own.size)
-                    for frame, corner in parts
-                    if (own := frame[a])
-                    for i, start in enumerate(own.starts)
-                }
-                self._under[a] = [under[i] for i in range(len(under))]
-        self.held: dict[tuple[int, ...], Any] = {}
-        self._users: list[Counter[int]] = []
-        self._left: dict[tuple[int, ...], int] = {}
+        self.shape = shape
+        edges = (None if row.dim is None else (chunks or {}).get(row.dim) for row in rows)
+        self.axes = [AxisBlocks(r, _edges(r, own)) for r, own in zip(rows, edges, strict=True)]
+        dims = {row.dim for row in rows}
+        self.position_size = math.prod(n for dim, n in enumerate(shape) if dim not in dims)
 
-    def _between(self, a: int, start: int, stop: int) -> range:
-        return range(start // self.lengths[a], ceil_div(stop, self.lengths[a]))
+    def under(self, tile: Place) -> Iterator[Place]:
+        return itertools.product(*(a.under[i] for a, i in zip(self.axes, tile, strict=True)))
 
-    def started_by(self, a: int, tiles: range) -> range | None:
-        """The blocks along a grid axis whose first tile is one of `tiles`."""
-        if not (under := self._under.get(a)):
-            return None
-        return range(under[tiles.start - 1].stop if tiles.start else 0, under[tiles.stop - 1].stop)
+    def last_tile(self, block: Place) -> Place:
+        return tuple(int(a.last_tile[b]) for a, b in zip(self.axes, block, strict=True))
 
-    def last_tile(self, a: int, blocks: range | None) -> int:
-        """One past the last tile along a grid axis that reaches into `blocks`."""
-        if not blocks:
-            return 0
-        return bisect.bisect_left(self._under[a], blocks.stop, key=lambda under: under.start)
+    def has_one_tile(self, block: Place) -> bool:
+        return all(a.first_tile[b] == a.last_tile[b] for a, b in zip(self.axes, block, strict=True))
 
-    def expect(self, panel: Panel) -> None:
-        """Count the tiles that will visit each block."""
-        self._users = [
-            Counter(b for i in tiles for b in (self._under[a][i] if a in self._under else [0]))
-            for a, tiles in enumerate(panel)
-        ]
+    def region(self, block: Place) -> Region:
+        return self._region(
+            [axis.edges[b : b + 2] for axis, b in zip(self.axes, block, strict=True)]
+        )
 
-    def visit(self, part: int, index: Sequence[int]) -> Iterator[tuple[Any, Region, Region, bool]]:
-        """Per block under a tile: its key, their overlap in the block and in the tile, and
-        whether this tile is its last."""
-        frame = self.frames[part]
-        rows = [
-            self._between(a, s.starts[i], s.starts[i] + s.size) if s else range(1)
-            for a, (s, i) in enumerate(zip(frame, index, strict=True))
-        ]
-        tile = region(frame, index, len(self.shape))
-        for key in itertools.product(*rows):
-            if key not in self._left:
-                self._left[key] = math.prod(map(Counter.__getitem__, self._users, key))
-            self._left[key] -= 1
-            if last := not self._left[key]:
-                del self._left[key]
-            block = self.region(key)
-            yield key, _within(block, tile), _within(tile, block), last
+    def window(self, tile: Place) -> Region:
+        windows = (axis.row.window for axis in self.axes)
+        return self._region([(w.first[i], w.stop[i]) for w, i in zip(windows, tile, strict=True)])
 
-    def region(self, key: Sequence[int]) -> Region:
+    def _region(self, ends: Sequence[Sequence[int] | np.ndarray]) -> Region:
         slices = [slice(None)] * len(self.shape)
-        for a, span in enumerate(self.frames[0]):
-            if span:
-                start = key[a] * self.lengths[a]
-                slices[span.axis] = slice(
-                    start, min(start + self.lengths[a], self.shape[span.axis])
-                )
+        for axis, (first, stop) in zip(self.axes, ends, strict=True):
+            if axis.row.dim is not None:
+                slices[axis.row.dim] = slice(int(first), int(stop))
         return tuple(slices)
-
-    def band(self, itemsize: int) -> int:
-        """The bytes in one row of blocks."""
-        span = self.frames[0][0]
-        rows = self.shape[span.axis] // min(self.lengths[0], self.shape[span.axis]) if span else 1
-        return itemsize * math.prod(self.shape) // rows
-
-
-def _within(outer: Region, other: Region) -> Region:
-    """The overlap of two regions, counted from the corner of `outer`."""
-    return tuple(
-        a
-        if a.start is None
-        else slice(max(a.start, b.start) - a.start, min(a.stop, b.stop) - a.start)
-        for a, b in zip(outer, other, strict=True)
-    )
-
-
-def region_shape(where: Region, shape: Sequence[int]) -> list[int]:
-    return [len(range(n)[s]) for s, n in zip(where, shape, strict=True)]

@@ -2,26 +2,48 @@
 
 import math
 import mmap
+import zlib
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import ArrayLike
 
-from tilepool.execute.streaming.blocks import Region
-from tilepool.execute.streaming.casts import converted, richness, unmasked
 from tilepool.execute.streaming.finish import Finished
-from tilepool.execute.streaming.footprint import Footprint, bases
-from tilepool.execute.streaming.stores import Foreign, Store, chunk_shape, is_from, wrapped
 from tilepool.geometry.shapes import resized
+from tilepool.stores.adapters import adapted
+from tilepool.stores.backing import Backing, bases
+from tilepool.stores.casts import converted, richness, unmasked
+from tilepool.stores.kinds import Foreign, Store, chunk_edges, is_from, wrapped
+from tilepool.stores.regions import Region, everything, ranges
+
+_MOST_LANDMARKS = 4
+
+
+class Landmark(NamedTuple):
+    """A block that was written, by which a resumed stream knows its `out` again."""
+
+    ends: list[tuple[int, int]]
+    checksum: int
 
 
 class Destination:
-    """A leaf of `out`. `fill` is `fill_value` in its dtype, where tiles may be skipped."""
+    """A leaf of `out`. `fill` is `fill_value` in its dtype, where tiles may be skipped.
+
+    If it is `resumable`, it keeps `landmarks`: the first block that holds different values, and
+    the first of each value that fills a block.
+    """
 
     def __init__(
-        self, name: str, store: Store, result: Finished, fill_value: ArrayLike | None
+        self,
+        name: str,
+        store: Store,
+        result: Finished,
+        fill_value: ArrayLike | None,
+        resumable: bool,
     ) -> None:
+        store = adapted(name, store)
         _require_a_fit(name, store, result)
         if _is_read_only(store):
             raise ValueError(
@@ -30,8 +52,10 @@ class Destination:
         if loss := _how_writes_are_lost(store):
             raise ValueError(f"{name} {loss}")
         self.name, self.result, self._store = name, result, store
-        self.chunks = chunk_shape(store, writing=True)
-        self.footprint = Footprint(store, _backing)
+        self.dtype, self.landmarks = np.dtype(store.dtype), dict[str, Landmark]()
+        self._keeps_landmarks = resumable and hasattr(store, "__getitem__")
+        self.chunks = chunk_edges(store, writing=True)
+        self.backing = Backing(store, _backing)
         self.fill = (
             np.zeros((), store.dtype) if fill_value is None else self._checked_fill(fill_value)
         )
@@ -61,11 +85,27 @@ class Destination:
         return block if covered is None else np.where(covered, block, self.fill)
 
     def write(self, region: Region, block: np.ndarray) -> None:
-        with self.footprint.lock:
+        with self.backing.lock:
             self._store[region] = block
+        if self._keeps_landmarks and block.size and "varied" not in self.landmarks:
+            first = block.flat[0]
+            is_even = (block == first).all() or (block != block).all()
+            kind = str(first) if is_even else "varied"
+            if kind not in self.landmarks and (
+                len(self.landmarks) < _MOST_LANDMARKS or not is_even
+            ):
+                ends = [(own.start, own.stop) for own in ranges(region, self.result.shape)]
+                self.landmarks[kind] = Landmark(ends, self._checksum(ends))
+
+    def _checksum(self, ends: list[tuple[int, int]]) -> int:
+        with self.backing.lock:
+            return zlib.crc32(np.asarray(self._store[tuple(slice(*e) for e in ends)]).tobytes())
+
+    def still_has_its_landmarks(self) -> bool:
+        return all(self._checksum(ends) == checksum for ends, checksum in self.landmarks.values())
 
     def write_whole(self, value: ArrayLike) -> None:
-        self.write((slice(None),) * len(self.result.shape), self.finished(np.asarray(value)))
+        self.write(everything(self.result.shape), self.finished(np.asarray(value)))
 
 
 def _require_a_fit(name: str, store: Store, result: Finished) -> None:

@@ -1,95 +1,123 @@
-"""The two ends of a stream: tiles out of a source, and finished blocks into a destination."""
+"""The two ends of a pass: tiles out of a store, and whole blocks into one."""
 
-from collections.abc import Sequence
+import heapq
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
-from tilepool.execute.streaming.blocks import Blocks, Panel, Placed, region_shape
+from tilepool.execute.streaming.blocks import Blocks, Place
 from tilepool.execute.streaming.destination import Destination
-from tilepool.execute.streaming.source import Source
+from tilepool.execute.streaming.panels import Panel
 from tilepool.geometry.shapes import resized
-from tilepool.loop.frames import region, tile_shape
 from tilepool.loop.passes import Canvas
+from tilepool.stores.regions import region_shape, within
+from tilepool.stores.reshaped import Readable
+
+# Gets a block with the sums of its tiles' results and weights, or with none if no tile ran.
+Deliver: TypeAlias = Callable[[Place, Sequence[np.ndarray]], None]
 
 
 class Reader:
-    """Reads tiles, and decodes each chunk of the source once for all the tiles over it."""
+    """Reads tiles. If it `caches`, each chunk is decoded once for all of a panel's tiles."""
 
-    def __init__(self, source: Source, parts: Sequence[Placed]) -> None:
-        self.source, self.chunked = source, bool(source.chunks)
-        self.blocks = Blocks(source.shape, parts, dict(enumerate(source.chunks or ())))
+    def __init__(self, store: Readable, blocks: Blocks, caches: bool) -> None:
+        self._store, self._blocks, self._caches = store, blocks, caches
+        self._held: dict[Place, np.ndarray] = {}
+        self._expiries: list[tuple[Place, Place]] = []  # A heap of last tiles and their blocks.
 
-    def tile(self, part: int, index: Sequence[int]) -> np.ndarray:
-        blocks, frame = self.blocks, self.blocks.frames[part]
-        if not self.chunked:
-            return self.source.read(region(frame, index, len(blocks.shape)))
-        tile = np.empty(tile_shape(blocks.shape, frame), self.source.dtype)
-        for key, in_block, in_tile, last in blocks.visit(part, index):
-            if key not in blocks.held:
-                blocks.held[key] = self.source.read(blocks.region(key))
-            tile[in_tile] = (blocks.held.pop(key) if last else blocks.held[key])[in_block]
+    def forget(self) -> None:
+        self._held.clear()
+        self._expiries.clear()
+
+    def tile(self, place: Place, panel: Panel) -> np.ndarray:
+        window = self._blocks.window(place)
+        if not self._caches:
+            return self._store.read(window)
+        while self._expiries and self._expiries[0][0] < place:
+            self._held.pop(heapq.heappop(self._expiries)[1], None)
+        tile = np.empty(region_shape(window, self._store.shape), self._store.dtype)
+        for block in self._blocks.under(place):
+            region = self._blocks.region(block)
+            ends = (tiles[-1] for tiles in panel.running)
+            last = tuple(map(min, self._blocks.last_tile(block), ends))
+            if block not in self._held:
+                self._held[block] = self._store.read(region)
+                heapq.heappush(self._expiries, (last, block))
+            values = self._held.pop(block) if last == place else self._held[block]
+            tile[within(window, region)] = values[within(region, window)]
         return tile
 
 
 class Writer:
-    """Sums tiles into blocks, and writes each block once, when its last tile has come."""
+    """Sums tiles into blocks, and delivers each block once, when its last tile has come."""
 
-    def __init__(self, out: Destination, canvas: Canvas, parts: Sequence[Placed]) -> None:
-        self.out, self.result, self.canvas = out, out.result, canvas
-        chunks = out.chunks
-        tiled = {old: chunks[new] for old, new in self.result.dims.items()} if chunks else {}
-        self.blocks = Blocks(canvas.shape, parts, tiled)
-        self._own: list[range | None] = []
+    def __init__(self, blocks: Blocks, deliver: Deliver) -> None:
+        self._blocks, self._deliver = blocks, deliver
+        self._held: dict[Place, list[np.ndarray]] = {}
 
-    def claim(self, panel: Panel) -> list[int]:
-        """Take on the blocks that start in a panel. Returns how far tiles must run to fill them."""
-        self._own = [self.blocks.started_by(a, tiles) for a, tiles in enumerate(panel)]
-        return [self.blocks.last_tile(a, own) for a, own in enumerate(self._own)]
+    def open_blocks(self, place: Place, panel: Panel, done: Place) -> list[Place]:
+        """The panel's blocks under a tile, but for those whose last tile is `done`."""
+        axes = zip(self._blocks.axes, panel.own, strict=True)
+        firsts = [(axis.first_tile, own) for axis, own in axes]
+        return [
+            block
+            for block in self._blocks.under(place)
+            if all(
+                own.start <= first[b] < own.stop
+                for (first, own), b in zip(firsts, block, strict=True)
+            )
+            and self._blocks.last_tile(block) > done
+        ]
 
-    def add(self, part: int, index: Sequence[int], pieces: Sequence[np.ndarray]) -> None:
-        """Add a tile's result and, if tiles may be skipped, its weights. A skipped one has none."""
-        held = self.blocks.held
-        for key, in_block, in_tile, last in self.blocks.visit(part, index):
-            if not self._owns(key):
-                continue
-            if pieces and key not in held:
-                held[key] = [self._zeros(key, piece) for piece in pieces]
-            for total, piece in zip(held.get(key, ()), pieces, strict=False):
-                total[in_block] += piece[in_tile]
-            if last:
-                self._write(key, *held.pop(key, ()))
+    def add(self, place: Place, blocks: Sequence[Place], pieces: Sequence[np.ndarray]) -> None:
+        """A tile that was left out has no `pieces`."""
+        for block in blocks:
+            if pieces:
+                self._add_to(block, place, pieces)
+            if self._blocks.last_tile(block) == place:
+                self._deliver(block, self._held.pop(block, ()))
 
-    def _owns(self, key: Sequence[int]) -> bool:
-        return all(own is None or b in own for b, own in zip(key, self._own, strict=False))
+    def _add_to(self, block: Place, place: Place, pieces: Sequence[np.ndarray]) -> None:
+        region, window = self._blocks.region(block), self._blocks.window(place)
+        parts = [np.asarray(piece[within(window, region)]) for piece in pieces]
+        if self._blocks.has_one_tile(block):
+            self._held[block] = parts
+            return
+        if block not in self._held:
+            dims = [dim for dim, own in enumerate(region) if own.start is not None]
+            lengths = [region[dim].stop - region[dim].start for dim in dims]
+            self._held[block] = [np.zeros(resized(p.shape, dims, lengths), p.dtype) for p in parts]
+        for total, part in zip(self._held[block], parts, strict=True):
+            total[within(region, window)] += part
 
-    def _zeros(self, key: Sequence[int], piece: np.ndarray) -> np.ndarray:
-        block, dims = (
-            region_shape(self.blocks.region(key), self.blocks.shape),
-            list(self.result.dims),
-        )
-        return np.zeros(resized(piece.shape, dims, [block[dim] for dim in dims]), piece.dtype)
 
-    def _write(
-        self, key: Sequence[int], total: np.ndarray | None = None, weights: np.ndarray | None = None
-    ) -> None:
-        source, result = self.blocks.region(key), self.result
+class Finisher:
+    """Turns the sums of a block of an output into what its destination gets."""
+
+    def __init__(self, out: Destination, canvas: Canvas, blocks: Blocks) -> None:
+        self._out, self._result, self._canvas, self._blocks = out, out.result, canvas, blocks
+
+    def __call__(self, block: Place, sums: Sequence[np.ndarray]) -> None:
+        source, result = self._blocks.region(block), self._result
         places = {new: source[old] for old, new in result.dims.items()}
         target = tuple(places.get(dim, slice(None)) for dim in range(len(result.shape)))
-        if total is None:
-            block = np.full(region_shape(target, result.shape), self.out.fill)
+        if sums:
+            self._out.write(target, self._finished(*sums))
         else:
-            block = self._finished(total, weights)
-        self.out.write(target, block)
+            self._out.write(target, np.full(region_shape(target, result.shape), self._out.fill))
 
-    def _finished(self, total: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    def _finished(self, total: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
         if weights is not None and weights.dtype != bool:
-            total /= np.where(weights > 0, weights, 1)
+            total = total / np.where(weights > 0, weights, 1)
         covered = None if weights is None or weights.all() else self._covered(weights)
-        return self.out.finished(self.canvas.settled(total), covered)
+        # A block of one tile is a view of what JAX gave, but `finish` may work in place.
+        total = np.require(total, requirements="W") if self._result.finish else total
+        return self._out.finished(self._canvas.settled(total), covered)
 
     def _covered(self, weights: np.ndarray) -> np.ndarray:
         """Where any tile ran, with the tiled axes where `finish` puts them."""
-        olds, news = list(self.result.dims), list(self.result.dims.values())
+        olds, news = list(self._result.dims), list(self._result.dims.values())
         front = range(len(olds))
-        lengths = [weights.shape[dim] for dim in olds] + [1] * (len(self.result.shape) - len(olds))
+        lengths = [weights.shape[dim] for dim in olds] + [1] * (len(self._result.shape) - len(olds))
         return np.moveaxis(np.moveaxis(weights > 0, olds, front).reshape(lengths), front, news)

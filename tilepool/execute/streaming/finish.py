@@ -22,6 +22,7 @@ class Finished(NamedTuple):
     dtype: np.dtype
     dims: dict[int, int]
     finish: Finish | None
+    given: jax.ShapeDtypeStruct  # Before `finish`.
 
 
 def finished_outputs(finish: Any, job: Job, has_aux: bool) -> tuple[PyTreeDef, list[Finished]]:
@@ -38,7 +39,8 @@ def finished_outputs(finish: Any, job: Job, has_aux: bool) -> tuple[PyTreeDef, l
     leaves = []
     for function, result in zip(functions, job.results, strict=False):
         dims = [dim for dim in result.dims if dim is not None]
-        same = Finished(result.type.shape, result.type.dtype, {dim: dim for dim in dims}, None)
+        given = jax.ShapeDtypeStruct(result.type.shape, result.type.dtype)
+        same = Finished(given.shape, given.dtype, {dim: dim for dim in dims}, None, given)
         leaves.append(_after(function, same, dims) if function else same)
     return tree, leaves
 
@@ -71,4 +73,4 @@ def _after(finish: Finish, output: Finished, dims: Sequence[int]) -> Finished:
         )
     places = {dim: moved[n, 2 * n] for dim, n in zip(dims, lengths, strict=True)}
     shape = resized(small.shape, list(places.values()), [output.shape[dim] for dim in places])
-    return Finished(shape, small.dtype, places, finish)
+    return Finished(shape, small.dtype, places, finish, output.given)

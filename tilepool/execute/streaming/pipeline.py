@@ -1,175 +1,198 @@
-"""One pass of a stream. Reading, computing and writing overlap, in threads."""
+"""One pass of a stream. The caller's thread reads, while others compute and write."""
 
 import collections
-import dataclasses
-import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from tilepool.execute.streaming.blocks import Panel, Placed
+from tilepool.execute.streaming.blocks import Place
 from tilepool.execute.streaming.ends import Reader, Writer
-from tilepool.execute.streaming.panels import stretches
-from tilepool.execute.streaming.source import Source
-from tilepool.loop.frames import is_shared, region
-from tilepool.loop.passes import Canvas, Part, Pass, Role
-from tilepool.xla.internals import ShapedArray, eval_jaxpr
+from tilepool.execute.streaming.panels import Panel
+from tilepool.execute.streaming.steps import Steps
+from tilepool.execute.streaming.survey import Surveyed
+from tilepool.loop.frames import region
 
-# Two steps run at once, because one seldom keeps every core of a CPU busy.
-_THREADS = {"read": 1, "compute": 2, "write": 1}
-_STEPS_IN_FLIGHT = 4
+Skip: TypeAlias = Callable[[list[np.ndarray]], object]
+_MOST_IDLE_TILES_AT_ONCE = 64
 
 
-class Tile(NamedTuple):
-    place: tuple[int, ...]
-    counted: bool  # Whether it adds to statistics and aux, which it must do in one panel only.
-    skipped: bool
-    arrays: list[np.ndarray] | None  # None if there is no need to compute it.
+class Crew(NamedTuple):
+    """The local devices, and how many steps they compute at once."""
+
+    devices: Sequence[jax.Device]
+    lanes: int
+
+    @classmethod
+    def here(cls) -> "Crew":
+        chosen = jax.default_device.value
+        devices = [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
+        # One step seldom keeps every core of a CPU busy, and an accelerator waits for transfers.
+        on_cpu = devices[0].platform == "cpu"
+        return cls(devices, max(2, len(devices)) if on_cpu else 2 * len(devices))
 
 
-def with_weights(one: Pass) -> Pass:
-    """The pass, with a further canvas per image for the weights of the tiles that did run."""
-    images = [i for i, canvas in enumerate(one.canvases) if canvas.role is Role.OUTPUT]
+class _Tile(NamedTuple):
+    place: Place
+    part: int
+    cell: Place  # In the grid of its part.
+    blocks: Mapping[int, Sequence[Place]]  # Those that wait for it, in each written canvas.
+    counted: bool  # Whether it adds to the sums, which it does once.
+    shown: bool  # Whether it adds to the outputs.
+    slot: int | None  # Its place in the step's stacks, if it is computed.
 
-    def extended(part: Part) -> Part:
-        def fn(index: Any, *tiles: Any) -> list[Any]:
-            results = list(part.fn(index, *tiles))
-            for i in images:
-                dims = {span.axis for span in part.writes[i].frame if span}
-                shape = [n if dim in dims else 1 for dim, n in enumerate(results[i].shape)]
-                results.append(jnp.ones(shape, bool))
-            return results
 
-        return dataclasses.replace(
-            part, fn=fn, writes=[*part.writes, *(part.writes[i] for i in images)]
+class Pipeline:
+    """Runs `steps` from `readers` into `writers` and `sums`, which go by canvas number.
+
+    Args:
+        skip: Is shown the tiles that the pass reads.
+        sums_need_all: Whether tiles that are left out of the outputs still add to the sums.
+    """
+
+    def __init__(
+        self,
+        surveyed: Surveyed,
+        steps: Steps,
+        readers: Sequence[Reader],
+        writers: Mapping[int, Writer],
+        sums: Mapping[int, np.ndarray],
+        skip: Skip | None,
+        sums_need_all: bool,
+    ) -> None:
+        self._pass, self._steps, self._readers, self._writers = surveyed, steps, readers, writers
+        self._sums, self._skip, self._sums_need_all = sums, skip, sums_need_all
+        self._part_at = np.zeros(surveyed.runs.shape, np.int16)
+        for number, part in enumerate(surveyed.one.parts):
+            own = (slice(i, i + n) for i, n in zip(part.corner, part.grid, strict=True))
+            self._part_at[*own] = number
+        self._stopped = threading.Event()
+
+    def run(
+        self,
+        panels: Sequence[Panel],
+        crew: Crew,
+        done: tuple[int, ...],
+        report: Callable[[tuple[int, ...], int], None],
+    ) -> None:
+        """Run all after `done`, which is the number of a panel and the place of a tile in it.
+
+        After each step, `report` gets the same for its last tile, and how many new tiles ran.
+        """
+        computing, writing = _pool("compute", crew.lanes), _pool("write", 1)
+        devices, writes = itertools.cycle(crew.devices), collections.deque[Future[None]]()
+
+        def write(number: int, tiles: Sequence[_Tile], results: Future[list[np.ndarray]]) -> None:
+            if self._write(tiles, results):
+                new = sum(tile.counted and self._pass.runs[tile.place] for tile in tiles)
+                report(max(done, (number, *tiles[-1].place)), int(new))
+
+        try:
+            for number, panel in itertools.islice(enumerate(panels), done[0] if done else 0, None):
+                done_here = done[1:] if done[:1] == (number,) else ()
+                for tiles, compute in self._batches(panel, done_here, devices):
+                    writes.append(writing.submit(write, number, tiles, computing.submit(compute)))
+                    while writes and (writes[0].done() or len(writes) > crew.lanes):
+                        writes.popleft().result()
+            for future in writes:
+                future.result()
+        finally:
+            self._stopped.set()
+            for pool in (computing, writing):
+                pool.shutdown(cancel_futures=True)
+
+    def _batches(
+        self, panel: Panel, done: Place, devices: Iterator[jax.Device]
+    ) -> Iterator[tuple[list[_Tile], Callable[[], list[np.ndarray]]]]:
+        """Each step, with the idle tiles before it.
+
+        A tile's slot follows from the grid alone, so that a resumed stream rounds as it did.
+        """
+        waiting: list[_Tile] = []
+        for reader in self._readers:
+            reader.forget()
+        for part, run in itertools.groupby(itertools.product(*panel.running), self._part_at.item):
+            step = self._steps.routes[part].step
+            while places := list(itertools.islice(run, step)):
+                read = [self._read(part, i, place, panel, done) for i, place in enumerate(places)]
+                waiting += [tile for tile, _ in read]
+                if computed := {
+                    t.slot: [np.array(t.cell, np.int32), *own]
+                    for t, own in read
+                    if t.slot is not None
+                }:
+                    yield waiting, self._prepared(part, next(devices), computed)
+                    waiting = []
+                elif len(waiting) >= _MOST_IDLE_TILES_AT_ONCE:
+                    yield waiting, list
+                    waiting = []
+                del read, computed
+        if waiting:
+            yield waiting, list
+
+    def _read(
+        self, part: int, slot: int, place: Place, panel: Panel, done: Place
+    ) -> tuple[_Tile, list[np.ndarray]]:
+        surveyed, corner = self._pass, self._pass.one.parts[part].corner
+        blocks = {i: writer.open_blocks(place, panel, done) for i, writer in self._writers.items()}
+        counted = place > done and all(i in own for i, own in zip(place, panel.own, strict=True))
+        is_summed = counted and bool(self._sums)
+        is_needed = (is_summed and self._sums_need_all) or any(
+            blocks[i] and stored.needed[place] for i, stored in surveyed.stored.items()
         )
+        is_awaited = is_summed or any(blocks[i] for i in surveyed.outputs)
+        shown = bool(surveyed.outputs and surveyed.kept[place] and is_awaited)
+        arrays = [reader.tile(place, panel) for reader in self._readers if shown or is_needed]
+        shown = shown and not (self._skip and self._skip(arrays))
+        cell = tuple(i - first for i, first in zip(place, corner, strict=True))
+        tile = _Tile(
+            place, part, cell, blocks, counted, shown, slot if shown or is_needed else None
+        )
+        return tile, arrays
 
-    canvases = [*one.canvases, *(one.canvases[i] for i in images)]
-    return one._replace(parts=[extended(part) for part in one.parts], canvases=canvases)
+    def _prepared(
+        self, part: int, device: jax.Device, computed: Mapping[int, Sequence[np.ndarray]]
+    ) -> Callable[[], list[np.ndarray]]:
+        filler = next(iter(computed.values()))
+        slots = [computed.get(slot, filler) for slot in range(self._steps.routes[part].step)]
+        indices, *stacks = (
+            np.stack(column) if len(slots) > 1 else column[0][None]
+            for column in zip(*slots, strict=True)
+        )
+        return self._steps.prepared(part, device, indices, stacks)
 
+    def _write(self, tiles: Sequence[_Tile], results: Future[list[np.ndarray]]) -> bool:
+        """Whether all were written. After a failure nothing is, or it would be taken for done."""
+        try:
+            stacks = results.result()
+            for tile in tiles:
+                if self._stopped.is_set():
+                    return False
+                self._add(tile, [] if tile.slot is None else [s[tile.slot, ...] for s in stacks])
+            stacks.clear()
+        except BaseException:
+            self._stopped.set()
+            raise
+        return True
 
-def _compiled(body: Callable[..., Any], *example: Any) -> Callable[..., Any]:
-    """`body` compiled, with the weights that it closes over as arguments, not as constants."""
-    closed = jax.make_jaxpr(body)(*example)
-    weights = jax.device_put(closed.consts)
-    step = jax.jit(functools.partial(eval_jaxpr, closed.jaxpr))
-    executable = step.lower(weights, *example).compile()
-    return lambda *arguments: jax.device_get(executable(weights, *arguments))
+    def _add(self, tile: _Tile, pieces: Sequence[np.ndarray]) -> None:
+        surveyed, frames = self._pass, self._steps.routes[tile.part].writes
+        for i, total in self._sums.items() if pieces and tile.counted else ():
+            total[region(frames[i], tile.cell, total.ndim)] += pieces[i]
+        for i, stored in surveyed.stored.items():
+            is_needed = stored.needed[tile.place]
+            self._writers[i].add(tile.place, tile.blocks[i], pieces[i : i + 1] if is_needed else ())
+        weights = pieces[len(surveyed.one.canvases) :]
+        for n, i in enumerate(surveyed.outputs):
+            own = [pieces[i], *weights[n : n + 1]] if tile.shown else ()
+            self._writers[i].add(tile.place, tile.blocks[i], own)
 
 
 def _pool(name: str, threads: int) -> ThreadPoolExecutor:
     """Threads with the caller's x64 setting, or JAX in `finish` would drop to 32 bits."""
     x64 = jax.enable_x64.value
     return ThreadPoolExecutor(threads, f"tilepool-{name}", lambda: jax.enable_x64(x64).__enter__())
-
-
-class Pipeline:
-    """`destinations[i](frames)` makes the writer of canvas i. The others are summed in memory."""
-
-    def __init__(
-        self,
-        one: Pass,
-        sources: Sequence[Source],
-        destinations: Mapping[int, Callable[..., Writer]],
-        skip: Callable[[list[np.ndarray]], Any] | None,
-        needs_every_tile: bool,
-    ) -> None:
-        self.skip, self.needs_every_tile = skip if destinations else None, needs_every_tile
-        self.canvases: Sequence[Canvas] = one.canvases
-        running = with_weights(one) if self.skip else one
-        self.routes, self.bodies = running.steps([ShapedArray(s.shape, s.dtype) for s in sources])
-        self.parts = one.parts
-        routes = [(route, part.corner) for route, part in zip(self.routes, one.parts, strict=True)]
-        self.readers = [
-            Reader(source, [Placed(route.reads[i], corner) for route, corner in routes])
-            for i, source in enumerate(sources)
-        ]
-        self.writers = {
-            i: make(one.canvases[i], [Placed(route.writes[i], corner) for route, corner in routes])
-            for i, make in destinations.items()
-        }
-        self._to_keep = [i for i in range(len(one.canvases)) if i not in destinations]
-        self.kept = {
-            i: np.zeros(c.shape, c.dtype) for i in self._to_keep if (c := one.canvases[i]).dtype
-        }
-        self._steps: dict[int, Callable[..., Any]] = {}
-        self._stopped = threading.Event()
-
-    def _read(self, part: int, own: Panel, indices: Iterator[tuple[int, ...]]) -> list[Tile]:
-        """The next tiles, until a step is full. Skipped ones take no room in it."""
-        tiles: list[Tile] = []
-        room = self.routes[part].step
-        for index in indices:
-            arrays = [reader.tile(part, index) for reader in self.readers]
-            counted = all(i in tiles_along for i, tiles_along in zip(index, own, strict=True))
-            skipped = bool(self.skip and self.skip(arrays))
-            needed = not skipped or (self.needs_every_tile and bool(self._to_keep))
-            tiles.append(Tile(index, counted, skipped, arrays if needed else None))
-            room -= needed
-            if not room or self._stopped.is_set() or len(tiles) == 64 * self.routes[part].step:
-                break
-        return tiles
-
-    def _step(self, part: int, tiles: Sequence[Tile]) -> Callable[[], Sequence[np.ndarray]]:
-        """The computation of these tiles, prepared here because JAX's settings are per thread."""
-        real = [(np.array(t.place, np.int32), *t.arrays) for t in tiles if t.arrays is not None]
-        if not real:
-            return list
-        filled = real + real[-1:] * (self.routes[part].step - len(real))
-        indices, *stacks = map(np.stack, zip(*filled, strict=True))
-        arguments = jax.device_put([indices, np.int32(len(real)), *stacks])
-        if part not in self._steps:
-            self._steps[part] = _compiled(self.bodies[part], *arguments)
-        return functools.partial(self._steps[part], *arguments)
-
-    def _write(self, part: int, tiles: Sequence[Tile], results: Future, advance: Any) -> None:
-        frames = self.routes[part].writes
-        pairs = zip(results.result(), frames, strict=False)
-        stacks = [result[None] if is_shared(frame) else result for result, frame in pairs]
-        computed = zip(*stacks, strict=True)
-        for tile in tiles:
-            if self._stopped.is_set():
-                return
-            pieces = () if tile.arrays is None else next(computed)
-            for i in self._to_keep if pieces and tile.counted else ():
-                if i not in self.kept:
-                    self.kept[i] = np.zeros(self.canvases[i].shape, pieces[i].dtype)
-                self.kept[i][region(frames[i], tile.place, pieces[i].ndim)] += pieces[i]
-            weights = pieces[len(self.canvases) :]
-            for n, (i, writer) in enumerate(self.writers.items()):
-                writer.add(
-                    part, tile.place, () if tile.skipped else (pieces[i], *weights[n : n + 1])
-                )
-            advance(int(tile.counted))
-
-    def run(self, advance: Callable[[int], Any]) -> dict[int, np.ndarray]:
-        """Run every tile, and return the canvases that are kept in memory."""
-        pools = {name: _pool(name, threads) for name, threads in _THREADS.items()}
-        writers = list(self.writers.values())
-        try:
-            for part, own, running in stretches(self.parts, self.readers, writers):
-                self._flow(part, own, itertools.product(*running), pools, advance)
-        finally:
-            self._stopped.set()
-            for pool in pools.values():
-                pool.shutdown(cancel_futures=True)
-        return self.kept
-
-    def _flow(self, part: int, own: Panel, indices: Any, pools: Any, advance: Any) -> None:
-        read = functools.partial(pools["read"].submit, self._read, part, own, indices)
-        reads = collections.deque(read() for _ in range(_STEPS_IN_FLIGHT))
-        writes: collections.deque[Future] = collections.deque()
-        while tiles := reads.popleft().result():
-            reads.append(read())
-            results = pools["compute"].submit(self._step(part, tiles))
-            writes.append(pools["write"].submit(self._write, part, tiles, results, advance))
-            while writes and (writes[0].done() or len(writes) > _STEPS_IN_FLIGHT):
-                writes.popleft().result()
-        for future in (*reads, *writes):
-            future.result()

@@ -159,7 +159,7 @@ def _gather_as_joined_slices(node: Node) -> Rewrite | None:
     if not (takes_rows and keeps_the_order and all(isinstance(x.shape[d], int) for d in dims)):
         return None
     pairs = zip(dims, static.evaluate([index], _ranges_on_own_axes), strict=True)
-    runs = {dim: _runs(*rows, x.shape[dim]) for dim, rows in pairs}
+    runs = {dim: _runs(least, most, x.shape[dim]) for dim, (least, most) in pairs}
     if not all(runs.values()):
         return None
 

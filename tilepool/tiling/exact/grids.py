@@ -20,6 +20,7 @@ from tilepool.tiling.limits import Limits
 _GROWTH = 1.12  # From one count of tiles to the next that is tried.
 # In arithmetic operations: what a turn of the loop costs, and in positions: what a row costs.
 _WORK_PER_TILE = 2e5
+_WORK_PER_TILE_OF_A_STORE = 2e7
 _POSITIONS_PER_ROW = 16
 _ELEMENTS_OF_PARTIAL_SUMS = 2**18
 _COPIES_ON_A_MESH = 4  # To piece a window together from a shard and its two margins.
@@ -30,7 +31,7 @@ class Estimate(NamedTuple):
     work: float
     cost: float  # The work, and what the loop adds to it.
     tile_memory: float
-    other_memory: float  # For the parts of statistics, and for what devices exchange.
+    other_memory: float  # For the parts of statistics, what devices exchange, and steps that wait.
 
 
 class _AxisShares(NamedTuple):
@@ -45,16 +46,25 @@ class _AxisShares(NamedTuple):
 
 
 class Grids:
-    def __init__(self, stage: Stage, limits: Limits) -> None:
-        self.stage, self.limits = stage, limits
+    """`numbers` are those of the axes that are cut, among all that could be."""
+
+    def __init__(self, stage: Stage, limits: Limits, numbers: Sequence[int]) -> None:
+        self.stage, self.limits, self._numbers = stage, limits, numbers
         nodes = list(primal_leaves(stage.nodes))
         self._footprint = Footprint(nodes, stage.targets, limits.gradient)
         self.images = [value for value in stage.reads if value.from_image and not value.producer]
         sources = enumerate(self._footprint.sources)
+        self._is_given = np.array([not self._must_be_loaded(s) for s in self._footprint.sources])
         self._resizes = [(i, s) for i, s in sources if isinstance(s, Node) and s.name == "banded"]
         self._tried = [self._probed(a) for a in range(len(stage.placements))]
         # A copy of a tee starts from the beginning, and shares what has been worked out.
         (self._estimates,) = itertools.tee(self._smaller_and_smaller(), 1)
+
+    def _must_be_loaded(self, source: Source) -> bool:
+        is_image = isinstance(source, Value) and source in self.stage.outline.images
+        return (
+            self.limits.from_stores and is_image and (self.limits.streamed or source in self.images)
+        )
 
     def __iter__(self) -> Iterator[Estimate]:
         return copy.copy(self._estimates)
@@ -138,14 +148,34 @@ class Grids:
         work = tiles * float(self._footprint.work @ computed)
         # Short rows make kernels slow, so of two equal grids the one that cuts the front wins.
         rows_cost = _POSITIONS_PER_ROW * (counts[-1] - 1) / self.stage.outline.axes[-1].length
-        memory = self._footprint.peak(held, whole * (not self.limits.streamed))
+        memory = self._footprint.peak(held, whole * self._is_given)
         memory += self._matrix_bytes([axis.held for axis in chosen])
         if self.limits.devices > 1:
             copies = _COPIES_ON_A_MESH * (1 + self.limits.gradient)
             memory += copies * self._footprint.at_the_ends(held, whole)
         other = sum(float(axis.exchanged) for axis in chosen) + self._partial_bytes(counts)
-        cost = work * (1 + rows_cost) + tiles * _WORK_PER_TILE
+        if self.limits.steps_waiting and tiles > 1:
+            at_once = self.limits.steps_waiting * (self.limits.tiles_per_step or 1)
+            other += at_once * self._footprint.at_the_ends(held, whole)
+        per_tile = _WORK_PER_TILE_OF_A_STORE if self.limits.from_stores else _WORK_PER_TILE
+        cost = (work * (1 + rows_cost) + tiles * per_tile) * self._waste(counts)
         return Estimate(counts, work, cost, memory, other)
+
+    def _waste(self, counts: Sequence[int]) -> float:
+        """Large tiles leave a stream's devices idle, and cover much that its mask leaves out."""
+        if not (streaming := self.limits.streaming):
+            return 1
+        tiles = math.prod(counts)
+        waste = ceil_div(tiles, streaming.workers) * streaming.workers / tiles
+        if streaming.mask and not self._feeds_a_statistic:
+            waste *= streaming.mask.waste(dict(zip(self._numbers, counts, strict=True)))
+        return waste
+
+    @functools.cached_property
+    def _feeds_a_statistic(self) -> bool:
+        outline = self.stage.outline
+        last = max((outline.position[node] for node in self.stage.nodes), default=0)
+        return any(map(outline.is_final, outline.order[last:]))
 
     def _matrix_bytes(self, held: Sequence[np.ndarray]) -> float:
         """A resize multiplies by a matrix, whose sides are both as long as a window."""
@@ -175,15 +205,21 @@ class Grids:
         current = self._estimate(self._tried, rows)
         while True:
             yield current
-            steps = [
-                [row + (a == b) for b, row in enumerate(rows)]
-                for a, axis in enumerate(self._tried)
-                if rows[a] + 1 < len(axis.counts)
-            ]
+            open_axes = [a for a, axis in enumerate(self._tried) if rows[a] + 1 < len(axis.counts)]
+            steps = [[row + (a == b) for b, row in enumerate(rows)] for a in open_axes]
             if not steps:
                 return
             candidates = [(self._estimate(self._tried, step), step) for step in steps]
             prices = [_price(current, estimate) for estimate, _ in candidates]
+            if self.limits.from_stores:  # A long, thin tile would need a whole band of chunks.
+                lengths = [
+                    axis.length / n
+                    for axis, n in zip(self.stage.outline.axes, current.counts, strict=True)
+                ]
+                prices = [
+                    (useless, -lengths[a])
+                    for a, (useless, _) in zip(open_axes, prices, strict=True)
+                ]
             current, rows = candidates[prices.index(min(prices))]
 
 

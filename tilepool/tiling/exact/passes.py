@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from tilepool.execute.job import Buffer, Executor, Read
+from tilepool.geometry.link import Interval
 from tilepool.geometry.shapes import Shape
 from tilepool.graph import running
 from tilepool.graph.nodes import Node, Value, ancestors
@@ -127,6 +128,13 @@ def _monotone(need: Need) -> Window:
     return need.window._replace(starts=need.window.starts[nearest])
 
 
+def _in_frame(shape: Shape, frame: Frame, patch: Patch) -> Needs:
+    return tuple(
+        need.regrouped_as(span.axis, shape[span.axis]) if need and span else None
+        for need, span in zip(patch.needs, frame, strict=True)
+    )
+
+
 def _positions_in(patch: Patch) -> int:
     return math.prod(need.window.size for need in patch.needs if need)
 
@@ -143,6 +151,8 @@ class _TiledStage:
     def __init__(self, plan: Plan, planned: PlannedStage) -> None:
         self._plan, self._stage, self._counts = plan, planned.stage, planned.counts
         layouts = [planned.stage.lay_all(*pair) for pair in enumerate(planned.divisions)]
+        divisions = enumerate(planned.divisions)
+        self._pixels = {plan.cut[a]: planned.stage.pixels_under(a, own) for a, own in divisions}
         self._owned = [
             Patch(value, tuple(layout and layout.owned[value] for layout in layouts))
             for value in planned.stage.targets
@@ -179,6 +189,7 @@ class _TiledStage:
             on_tile,
             batchable,
             evenly_spread=True,
+            pixels=self._pixels,
         )
         handed_on = {
             p.value: i
@@ -224,7 +235,11 @@ class _TiledStage:
             shape, frame = _framed(value.shape, patch.needs)
             if not any(need and need.track.dim < 0 for need in patch.needs):
                 mask = functools.partial(self._mask, shape, frame, patch, 0)
-                yield _Writing(patch, self._canvas(value, shape), Write(frame, mask))
+                yield _Writing(
+                    patch,
+                    self._canvas(value, shape),
+                    Write(frame, mask, self._bounds(shape, frame, patch)),
+                )
             elif node not in reduced:
                 reduced.add(node)
                 yield from self._parts_of(node, patch, _Framed(shape, frame))
@@ -247,13 +262,18 @@ class _TiledStage:
         write = Write(tuple(frame), functools.partial(self._mask, *framed, patch, lead))
         return (_Writing(Partial(node, i), canvas, write) for i in range(REDUCERS[node.name].parts))
 
+    def _bounds(self, shape: Shape, frame: Frame, patch: Patch) -> list[Interval]:
+        """What `_mask` lets through along each axis."""
+        return [
+            Interval(need.first[0], need.stop[0])
+            if need
+            else Interval(np.zeros(count, int), (np.arange(count) == 0).astype(int))
+            for need, count in zip(_in_frame(shape, frame, patch), self._counts, strict=True)
+        ]
+
     def _mask(self, shape: Shape, frame: Frame, patch: Patch, lead: int, index: Array) -> Array:
         """What a tile owns. Along an axis that the value lacks, the first tile owns all."""
-        needs = tuple(
-            need.regrouped_as(span.axis, shape[span.axis]) if need and span else None
-            for need, span in zip(patch.needs, frame, strict=True)
-        )
-        mask = Place(shape, needs, index).needed()
+        mask = Place(shape, _in_frame(shape, frame, patch), index).needed()
         mask = jnp.ones((1,) * len(shape), bool) if mask is None else mask
         for a, (need, count) in enumerate(zip(patch.needs, self._counts, strict=True)):
             if need is None and count > 1:

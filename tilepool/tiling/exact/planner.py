@@ -57,13 +57,13 @@ class Way(NamedTuple):
 
 class Budget(NamedTuple):
     total: float
-    stored: float  # The part of it that may go to stored values.
+    stored: float  # The part of it that may go to stored values, or a stream's room on disk.
     tile: float  # What a tile should keep to, if it can.
 
 
 class Planner:
-    def __init__(self, outline: Outline, limits: Limits) -> None:
-        self.outline, self.limits = outline, limits
+    def __init__(self, outline: Outline, limits: Limits, numbers: Sequence[int]) -> None:
+        self.outline, self.limits, self._numbers = outline, limits, numbers
         self.shared_work = sum(map(work_of, outline.shared()))
         self.untiled_work = max(1.0, sum(map(work_of, outline.graph.nodes)))
         self._stage_cost = max(_WORK_PER_STAGE, _SHARE_PER_STAGE * self.untiled_work)
@@ -85,14 +85,14 @@ class Planner:
 
     def budget(self, memory: int | None) -> Budget:
         limits, graph = self.limits, self.outline.graph
-        if memory is not None:
-            return Budget(memory, memory, math.inf)
         images = [*(value for value in graph.inputs if value.from_image), *graph.outputs]
-        as_floats = 0 if limits.streamed else 4 * sum(value.size for value in images)
-        stored, tile = (
-            max(_LEAST_ALLOWANCE, as_floats / limits.devices),
-            self._one_tile_of_everything(),
-        )
+        as_floats = 4 * sum(value.size for value in images) / limits.devices
+        if memory is not None:
+            stored = max(memory, as_floats) if limits.streamed else memory
+            return Budget(memory * limits.share_for_steps, stored, math.inf)
+        # An image in a store may be far larger than memory.
+        stored = max(_LEAST_ALLOWANCE, 0 if limits.from_stores else as_floats)
+        tile = self._one_tile_of_everything()
         return Budget(stored + tile, stored, tile)
 
     def _one_tile_of_everything(self) -> float:
@@ -179,7 +179,8 @@ class Planner:
 
     def _worth_trying(self, way: Way, start: int, cut: Cut, budget: Budget) -> Iterable[Stored]:
         choices = Choices(self.outline, start, cut.position, way.stored)
-        room = min(budget.stored, 0.95 * (budget.total - self.always_held))
+        in_memory = math.inf if self.limits.streamed else 0.95 * (budget.total - self.always_held)
+        room = min(budget.stored, in_memory)
         fitting = (stored for stored in choices if self._held(way, stored) <= room)
         count = 0 if self.limits.skips else _CHOICES_AT_A_CUT
         tried = itertools.islice(self._distinct(fitting, cut), count)
@@ -205,7 +206,7 @@ class Planner:
         key = start, end, before, after
         if key not in self._grids:
             stage = self.stage(*key)
-            self._grids[key] = None if stage is None else Grids(stage, self.limits)
+            self._grids[key] = None if stage is None else Grids(stage, self.limits, self._numbers)
         return self._grids[key]
 
     def stage(self, start: int, end: int, before: Stored, after: Stored) -> Stage | None:
@@ -237,8 +238,14 @@ class Planner:
         """The stage on its cheapest grid that fits."""
         if (in_store := self._held(way, stored)) > budget.stored:
             return None
+        if self.limits.streamed:  # Only the results of what runs whole stay on the device.
+            in_store = self._bytes(
+                v for v in way.stored | stored if v.producer in self.outline.obstacles
+            )
         held = in_store + self.always_held
-        fitting = (e for e in grids if self.fits(grids, e, held, budget))
+        fitting: Iterator[Estimate] = (e for e in grids if self.fits(grids, e, held, budget))
+        if (streaming := self.limits.streaming) and (streaming.mask or not self.limits.tile_shape):
+            fitting = _from_the_cheapest(fitting)
         first = next(fitting, None)
         if first and not self._reads_only_the_image(grids):
             first = next(
@@ -301,3 +308,13 @@ class Planner:
                 debt += self.untiled_work
             self._debts[position, stored] = debt
         return self._debts[position, stored]
+
+
+def _from_the_cheapest(estimates: Iterator[Estimate]) -> Iterator[Estimate]:
+    """Under a mask, or on several devices, the largest tiles that fit need not be the best."""
+    seen: list[Estimate] = []
+    for estimate in estimates:
+        if seen and estimate.cost > 2 * min(other.cost for other in seen):
+            break
+        seen.append(estimate)
+    return iter(sorted(seen, key=lambda estimate: estimate.cost))

@@ -21,6 +21,7 @@ from tilepool.tiling.limits import Limits
 
 _LEAST_SHARE_OF_AN_AXIS = 0.3  # Of the work that passes along the best one.
 _GOOD_ENOUGH = 1.03
+_WORTH_A_DISK = 1.25  # The overhead from which a stream stores more than the size of its image.
 
 
 class PlannedStage(NamedTuple):
@@ -85,7 +86,8 @@ class Problem:
         if cut not in self._planners:
             tile_shape = self.limits.tile_shape and tuple(self.limits.tile_shape[a] for a in cut)
             limits = dataclasses.replace(self.limits, tile_shape=tile_shape)
-            self._planners[cut] = Planner(Outline(self.graph, [self.axes[a] for a in cut]), limits)
+            outline = Outline(self.graph, [self.axes[a] for a in cut])
+            self._planners[cut] = Planner(outline, limits, cut)
         return self._planners[cut]
 
     @functools.cached_property
@@ -117,13 +119,21 @@ class Problem:
     def solved(self, memory: int | None = None, quickly: bool = False) -> Decisions | None:
         """The best plan within the limits, or another `memory`. If `quickly`, any plan will do."""
         memory = memory or self.limits.memory
-        must_tile = self._must_cut or self.limits.streamed
+        must_tile = self._must_cut or self.limits.from_stores
         if not must_tile and self.untiled_memory <= (memory or math.inf):
             return Decisions((), None)
+        best = self._best(memory, quickly, any_disk=False)
+        is_dear = best is None or (not quickly and self.overhead(best) > _WORTH_A_DISK)
+        if self.limits.streamed and memory and is_dear:
+            return self._best(memory, quickly, any_disk=True) or best
+        return best
+
+    def _best(self, memory: int | None, quickly: bool, any_disk: bool) -> Decisions | None:
         best, least = None, math.inf
         for cut in self.choices_of_axes():
             planner = self.planner(cut)
             budget = planner.budget(memory)
+            budget = budget._replace(stored=math.inf) if any_disk else budget
             way = planner.cheapest(budget, quickly)
             if way and way.cost < least and (stages := _settled(planner, way, budget)) is not None:
                 best, least = Decisions(cut, stages), way.cost

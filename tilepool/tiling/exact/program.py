@@ -6,6 +6,7 @@ under `vmap` it has one for the whole batch.
 
 import dataclasses
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from tilepool.execute.from_stores import FromStores
 from tilepool.execute.job import Buffer, Executor
 from tilepool.execute.memory import InMemory
 from tilepool.execute.mesh.executor import OnMesh, split_type, without_mesh_axis
@@ -22,6 +24,7 @@ from tilepool.graph.building import build_graph
 from tilepool.graph.calls import being_read
 from tilepool.graph.tables import with_constants_hoisted
 from tilepool.locality.tracks import TiledAxis
+from tilepool.stores.source import Source
 from tilepool.tiling.exact import refusals
 from tilepool.tiling.exact.joins import with_joins_stored
 from tilepool.tiling.exact.passes import run_plan
@@ -51,12 +54,16 @@ class ImageAxis(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """How to tile a jaxpr whose first inputs are images. If `automatic`, it picks from `axes`."""
+    """How to tile a jaxpr whose first inputs are images. If `automatic`, it picks from `axes`.
+
+    An image that is in one of the `stores` has a scalar in its place among the operands.
+    """
 
     axes: tuple[ImageAxis, ...]
     automatic: bool
     limits: Limits
     mesh_axis: str | None = None
+    stores: tuple[Source | None, ...] = ()
 
     @property
     def images(self) -> int:
@@ -107,7 +114,7 @@ _plans: "weakref.WeakKeyDictionary[ClosedJaxpr, dict[Request, Planned]]" = (
 
 
 def planned(jaxpr: ClosedJaxpr, request: Request) -> Planned:
-    plans = _plans.setdefault(jaxpr, {})
+    plans, request = _plans.setdefault(jaxpr, {}), dataclasses.replace(request, stores=())
     if request not in plans:
         problem = problem_of(jaxpr, request)
         # Custom rules are no part of a jaxpr's fingerprint.
@@ -147,11 +154,12 @@ def _for_a_gradient(request: Request) -> Request:
 
 
 def _expanded(*operands: ArrayLike, jaxpr: ClosedJaxpr, request: Request) -> list[Array]:
+    inputs = [store or x for store, x in itertools.zip_longest(request.stores, operands)]
     if request.mesh_axis is None:
-        return run(jaxpr, request, InMemory(), operands)
+        return run(jaxpr, request, FromStores(InMemory()), inputs)
     types = _types(jaxpr=jaxpr, request=request)[0]
     mesh = OnMesh(request.mesh_axis, may_gather=True)
-    return list(map(mesh.as_type, run(jaxpr, request, mesh, operands), types))
+    return list(map(mesh.as_type, run(jaxpr, request, FromStores(mesh), inputs), types))
 
 
 def _types(*_: ShapedArray, jaxpr: ClosedJaxpr, request: Request) -> tuple[list[ShapedArray], Any]:
@@ -190,7 +198,8 @@ def _batch(
         x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims, strict=True)
     ]
     in_axes = tuple(None if dim is None else 0 for dim in dims)
-    types = [jax.typeof(x) for x in operands]
+    columns = itertools.zip_longest(request.stores, jaxpr.in_avals, operands)
+    types = [aval if store else jax.typeof(x) for store, aval, x in columns]
     images = slice(request.images)
     types[images] = [without_mesh_axis(t, request.mesh_axis) for t in types[images]]
     with being_read(True):

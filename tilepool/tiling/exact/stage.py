@@ -105,6 +105,13 @@ class Stage:
         pixels = self._owned_pixels(a, np.array([count]), np.arange(count)[None], (0, 0))
         return _owned(placement, pixels)
 
+    def pixels_under(self, a: int, division: Division) -> Interval:
+        """Of the image, for what each tile owns. A crop or a padding may have moved it that far."""
+        count, length = division.count, self.outline.axes[a].length
+        owned = self._owned_pixels(a, np.array([count]), np.arange(count)[None], division.margins)
+        trimmed = length - self.extent(a)
+        return Interval(owned.first[0] + min(trimmed, 0), owned.stop[0] + max(trimmed, 0))
+
     def _owned_pixels(
         self, a: int, counts: np.ndarray, tiles: np.ndarray, margins: tuple[int, int]
     ) -> Interval:

@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 from jax import Array
 
 from tilepool.execute.job import Job
@@ -14,6 +14,7 @@ from tilepool.geometry.arguments import Ints, Pairs
 from tilepool.graph.calls import being_read
 from tilepool.graph.nodes import leaves
 from tilepool.graph.tables import with_constants_hoisted
+from tilepool.stores.source import Source
 from tilepool.tiling.exact import program, summary
 from tilepool.tiling.exact.program import ImageAxis, Request
 from tilepool.tiling.exact.reach import Measure, halo
@@ -72,7 +73,6 @@ class Exact:
             image_shape=subnet.lengths,
             tree=trace.tree,
             results=summary.results_of(problem, plan),
-            tiles=sum(math.prod(planned.counts) for planned in plan.stages if not planned.direct),
             stages=functools.partial(summary.stage_plans, problem, plan),
             run=lambda executor, images: program.run(
                 jaxpr, request, executor, [*images, *constants]
@@ -80,11 +80,18 @@ class Exact:
         )
 
     def run(
-        self, subnet: Subnet, limits: Limits, mesh_axis: str | None, images: Sequence[Array]
+        self,
+        subnet: Subnet,
+        limits: Limits,
+        mesh_axis: str | None,
+        images: Sequence[Array | Source],
     ) -> object:
         """The network's result, unless the halo is trusted. The plan follows JAX's transforms."""
         trace, request = self._read(subnet, limits, mesh_axis)
-        return trace.tree.unflatten(program.tile_exactly(trace.jaxpr, request, images))
+        stores = tuple(x if isinstance(x, Source) else None for x in images)
+        arrays = [jnp.zeros((), x.dtype) if isinstance(x, Source) else x for x in images]
+        request = dataclasses.replace(request, stores=stores)
+        return trace.tree.unflatten(program.tile_exactly(trace.jaxpr, request, arrays))
 
     def _read(self, subnet: Subnet, limits: Limits, mesh_axis: str | None) -> tuple[Trace, Request]:
         trace = read(subnet)

@@ -28,10 +28,17 @@ class Store(Protocol):
     def __setitem__(self, region: tuple[slice, ...], values: np.ndarray, /) -> None: ...
 
 
-def chunk_shape(store: Store, writing: bool) -> Sequence[int] | None:
-    """The unit in which the store is read or written, if it has one."""
-    chunks = (writing and getattr(store, "shards", None)) or getattr(store, "chunks", None)
-    return chunks and [int(np.max(lengths)) for lengths in chunks]
+def chunk_edges(store: Store, writing: bool) -> Sequence[np.ndarray] | None:
+    """Along each axis, the edges of the units in which the store is read or written, if any."""
+    names = ("write_chunk_sizes", "shards") if writing else ("read_chunk_sizes",)
+    chunks = next(filter(None, (getattr(store, name, None) for name in (*names, "chunks"))), None)
+    if not chunks or 0 in store.shape:
+        return None
+    # An entry is one length for all chunks, or a length for each.
+    return [
+        np.cumsum([0, *lengths]) if np.ndim(lengths) else np.append(np.arange(0, n, lengths), n)
+        for lengths, n in zip(chunks, store.shape, strict=True)
+    ]
 
 
 def is_from(value: object, *libraries: str) -> bool:
@@ -39,14 +46,14 @@ def is_from(value: object, *libraries: str) -> bool:
     return any(cls.__module__.partition(".")[0] in libraries for cls in type(value).__mro__)
 
 
-def _is_store(value: object) -> bool:
+def is_store(value: object) -> bool:
     sliced = hasattr(type(value), "__getitem__") or hasattr(type(value), "__setitem__")
     return sliced and isinstance(getattr(value, "shape", None), tuple)
 
 
 def wrapped(store: Foreign) -> list[Store]:
     """The stores directly behind a wrapper. Those that keep their own values wrap none."""
-    if isinstance(store, np.ndarray) or is_from(store, "zarr", "netCDF4"):
+    if isinstance(store, np.ndarray) or is_from(store, "zarr", "netCDF4", "tensorstore"):
         return []
     if isinstance(store, jax.Array):  # On a CPU, it may be a view of a NumPy array.
         return [np.asarray(s.data) for s in store.addressable_shards if s.device.platform == "cpu"]
@@ -56,7 +63,7 @@ def wrapped(store: Foreign) -> list[Store]:
         return [store.variable]  # Not its coordinates, which source and result often share.
     if is_from(store, "xarray") and hasattr(type(store), "get_array"):
         return [store.get_array()]
-    return [value for value in _attributes(store) if _is_store(value)]
+    return [value for value in _attributes(store) if is_store(value)]
 
 
 def _attributes(wrapper: object) -> list[Foreign]:
@@ -76,7 +83,7 @@ def _in_graph(graph: object) -> list[Store]:
         if id(node) in seen:
             continue
         seen.add(id(node))
-        if _is_store(node):
+        if is_store(node):
             stores.append(node)
         elif isinstance(node, types.FunctionType):
             pending += [node.__closure__, node.__defaults__]

@@ -4,27 +4,30 @@ import contextlib
 import os
 import posixpath
 import threading
+import urllib.parse
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from tilepool.execute.streaming.stores import Foreign, Store, is_from, wrapped
+from tilepool.stores.kinds import Foreign, Store, is_from, wrapped
 
 # The netCDF library is not thread-safe, even across files, and netCDF4 releases the GIL around it.
 _NETCDF_LOCK = threading.Lock()
+_ADDRESSED = ("file", "gcs", "s3")  # TensorStore's drivers whose URLs say where values are.
 
 
 class Place(NamedTuple):
     container: Hashable  # A file, a folder or an address.
     name: str | None = None  # The array in there, or None for all of it.
+    path: str | None = None  # What other hosts know it by.
 
     def meets(self, other: "Place") -> bool:
         names = {self.name, other.name}
         return self.container == other.container and (None in names or len(names) == 1)
 
 
-class Footprint:
+class Backing:
     """The memory and the places of a store, and of all that `behind` finds behind it.
 
     Hold `lock` to read or write the store.
@@ -45,7 +48,27 @@ class Footprint:
         if any(is_from(s, "netCDF4") for s in self._stores.values()):
             self.lock = _NETCDF_LOCK
 
-    def overlaps(self, other: "Footprint") -> bool:
+    @property
+    def paths(self) -> list[tuple[str, str | None]]:
+        """The files or addresses, each with the name of the array in there."""
+        return [(place.path, place.name) for place in self._places if place.path]
+
+    @property
+    def has_one_writer(self) -> bool:
+        """Whether only one process at a time may write to its files."""
+        return any(is_from(store, "h5py", "netCDF4") for store in self._stores.values())
+
+    def flush(self) -> None:
+        """Hand to the system what a library holds back, so that it outlives the process."""
+        store: Foreign
+        for store in self._stores.values():
+            if is_from(store, "h5py") and hasattr(store, "file"):
+                store.file.flush()
+            elif is_from(store, "netCDF4") and hasattr(type(store), "group"):
+                with self.lock:
+                    store.group().sync()
+
+    def overlaps(self, other: "Backing") -> bool:
         return (
             not self._stores.keys().isdisjoint(other._stores)
             or any(np.shares_memory(a, b) for a in self._arrays for b in other._arrays)
@@ -64,9 +87,9 @@ def bases(array: np.ndarray) -> Iterator[object]:
 def _on_disk(path: str | os.PathLike[str], name: str | None = None) -> Place:
     """A place that is the same however its path is spelled or linked."""
     if not os.path.exists(path):
-        return Place(os.path.realpath(path), name)
+        return Place(os.path.realpath(path), name, os.path.realpath(path))
     status = os.stat(path)
-    return Place((status.st_dev, status.st_ino), name)
+    return Place((status.st_dev, status.st_ino), name, os.path.realpath(path))
 
 
 def _places(store: Foreign) -> list[Place]:
@@ -76,6 +99,12 @@ def _places(store: Foreign) -> list[Place]:
         ]
     if is_from(store, "zarr"):
         return [_zarr_place(store)]
+    if (
+        is_from(store, "tensorstore")
+        and store.kvstore
+        and store.kvstore.spec().to_json()["driver"] in _ADDRESSED
+    ):
+        return [_at_address(store.kvstore.url)]
     if is_from(store, "h5py") and hasattr(store, "file"):
         return _hdf5_places(store)
     if is_from(store, "netCDF4") and hasattr(type(store), "group"):
@@ -107,7 +136,15 @@ def _fsspec_place(filesystem: Foreign, path: str) -> Place:
         filesystem = filesystem.fs
     if getattr(filesystem, "local_file", False):
         return _on_disk(path)
-    return Place((filesystem.protocol, path.strip("/")))
+    return _at_address(f"{np.ravel(filesystem.protocol)[0]}://{path}")
+
+
+def _at_address(url: str) -> Place:
+    if url.startswith("file://"):
+        return _on_disk(urllib.parse.unquote(url.removeprefix("file://")))
+    scheme, _, path = url.partition("://")
+    address = f"{scheme}://{path.strip('/')}"
+    return Place(address, path=None if scheme == "memory" else address)
 
 
 def _hdf5_places(dataset: Foreign) -> list[Place]:

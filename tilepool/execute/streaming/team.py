@@ -1,0 +1,58 @@
+"""The processes that share a stream."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from tilepool.stores.adapters import adapted
+from tilepool.stores.backing import Backing
+
+
+class Team(NamedTuple):
+    """This process is `number` of `size`. All of them must call the same methods in turn."""
+
+    number: int = 0
+    size: int = 1
+
+    def gathered(self, array: np.ndarray) -> np.ndarray:
+        """The arrays of all processes, stacked. It returns when all have called it."""
+        if self.size == 1:
+            return array[None]
+        # As bytes, which no setting of JAX's narrows.
+        flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        stack = multihost_utils.process_allgather(flat)
+        return stack.view(array.dtype).reshape(self.size, *array.shape)
+
+    def all(self, flag: bool) -> bool:
+        return bool(self.gathered(np.array(flag)).all())
+
+    def wait(self) -> None:
+        self.all(True)
+
+    def agrees_on(self, text: str) -> bool:
+        digests = self.gathered(np.frombuffer(hashlib.sha256(text.encode()).digest(), np.uint8))
+        return bool((digests == digests[0]).all())
+
+    def summed(self, array: np.ndarray) -> np.ndarray:
+        return self.gathered(array).sum(0, array.dtype)
+
+
+def team_for(outs: Sequence[object]) -> Team:
+    """All processes, if they write to the same files. Otherwise each has a stream of its own."""
+    everyone = Team(jax.process_index(), jax.process_count())
+    if everyone.size == 1:
+        return everyone
+    backings = [Backing(adapted("out", out)) for out in outs]
+    paths = [backing.paths for backing in backings]
+    if not (any(paths) and everyone.agrees_on(repr(paths))):
+        return Team()
+    if any(backing.has_one_writer for backing in backings):
+        raise ValueError(
+            "out is in an HDF5 or netCDF file, which several processes would corrupt.\n"
+            "Write to a Zarr array, or call stream in one process with distributed=False."
+        )
+    return everyone

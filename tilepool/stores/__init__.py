@@ -1,0 +1,1 @@
+"""Arrays of other libraries, in memory or on disk, and the one way to read them."""
