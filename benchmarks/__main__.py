@@ -7,7 +7,7 @@ import sys
 
 import jax
 
-from benchmarks import chart, family, harness, interfaces, pooling, scale, stages, tiling
+from benchmarks import chart, family, harness, interfaces, pooling, scale, stages, streams, tiling
 
 SECTIONS = {
     "common": pooling.common,
@@ -25,7 +25,10 @@ SECTIONS = {
     "stitching": tiling.stitching,
     "monai": stages.against_monai,
     "meshes": scale.meshes,
-    "streaming": scale.streaming,
+    "streaming": streams.slides,
+    "volumes": streams.volumes,
+    "scratch": streams.scratch,
+    "disk-training": streams.training,
     "resnet": scale.resnet,
 }
 NEED_PYTORCH = ("family", "stitching", "monai")

@@ -2,24 +2,19 @@
 
 import multiprocessing
 import os
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
-import zarr
 
 import tilepool as tp
-from benchmarks.harness import MIB, Table, agree, bound, compiled, noise, race
+from benchmarks.harness import MIB, Table, bound, compiled, noise
 from benchmarks.tiling import gradients, small_net
 from examples.resnet import ResNet, pretrained_variables
-
-CHUNK, TILE = 1024, 260
 
 
 def alone(task, *args):
@@ -33,57 +28,6 @@ def alone(task, *args):
             peak = max(peak, process.memory_info().rss)
             time.sleep(0.02)
         return future.result(), peak / MIB
-
-
-def stream_net():
-    net, params = small_net(8, channels=1, depth=2)
-    return lambda image: net(image[None, ..., None] / 255, params)[0, ..., 0]
-
-
-def through_stores(method, folder):
-    source, net = zarr.open_array(folder / "source"), stream_net()
-    out = zarr.create_array(
-        folder / "out", shape=source.shape, chunks=source.chunks, dtype="f4", overwrite=True
-    )
-    start = time.perf_counter()
-    if method == "stream":
-        tp.stream(net, source, out, (TILE, TILE), progress=False)
-    else:
-        import dask.array as da
-
-        step = jax.jit(net)
-        da.from_zarr(source).map_overlap(
-            lambda block: np.asarray(step(block)), 2, "none", dtype="f4"
-        ).store(out, lock=False)
-    seconds = time.perf_counter() - start
-    agree(out[:1500, :1500], net(source[:1502, :1502])[:1500, :1500], 1e-3)
-    return seconds
-
-
-def streaming():
-    table = Table(
-        "Two convolutions from Zarr to Zarr",
-        "Method",
-        "Side",
-        "Seconds",
-        "Megapixels per second",
-        "Peak memory (MiB)",
-    )
-    patch = np.random.default_rng(0).integers(0, 64, (CHUNK, CHUNK), np.uint8)
-    image = jnp.tile(patch, (6, 6))
-    seconds = race({0: bound(tp.tile_subnet(stream_net(), (TILE, TILE)), image)})[0] / 1e3
-    table.row("tile_subnet, in memory", len(image), seconds, image.size / seconds / 1e6, None)
-    for side, methods in [(10_362, ["stream"]), (32_768, ["stream", "dask map_overlap"])]:
-        with tempfile.TemporaryDirectory() as name:
-            source = zarr.create_array(
-                Path(name) / "source", shape=(side, side), chunks=patch.shape, dtype="u1"
-            )
-            band = np.tile(patch, -(-side // CHUNK))[:, :side]
-            for row in range(0, side, CHUNK):
-                source[row : row + CHUNK] = band[: side - row]
-            for method in methods:
-                seconds, peak = alone(through_stores, method, Path(name))
-                table.row(method, side, seconds, side**2 / seconds / 1e6, peak)
 
 
 def resnet_step(side, memory):

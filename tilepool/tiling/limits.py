@@ -5,8 +5,9 @@ import dataclasses
 from tilepool.execute.streaming.mask import Mask
 from tilepool.execute.streaming.pipeline import Crew
 
-# Of a stream's memory. The rest is for its buffers, and for what the allocator holds back.
-_SHARE_FOR_STEPS = 0.5
+# Shares of a stream's memory on the host. The rest is for what the allocator holds back from the
+# system, which was seen to be as much again as the steps.
+_SHARE_FOR_STEPS, _SHARE_FOR_BUFFERS = 1 / 3, 1 / 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,12 +15,16 @@ class Streaming:
     """How a stream runs.
 
     Attributes:
-        computing: The steps that are computed at once in one device's memory, or in the host's.
+        on_the_host: Whether the devices are CPUs, whose memory is the host's.
+        copies: How many of the devices share one memory.
+        computing: The steps that are computed at once in one memory.
         waiting: The steps whose tiles or results are on the host beside those.
         workers: The devices of all processes.
         skips: Whether tiles may be skipped, which saves nothing in the stages before the last.
     """
 
+    on_the_host: bool
+    copies: int
     computing: int
     waiting: int
     workers: int
@@ -30,9 +35,12 @@ class Streaming:
     def by(
         cls, crew: Crew, processes: int = 1, skips: bool = False, mask: Mask | None = None
     ) -> "Streaming":
-        computing = crew.lanes if crew.devices[0].platform == "cpu" else 2
+        on_the_host = crew.devices[0].platform == "cpu"
+        copies, computing = (len(crew.devices), crew.lanes) if on_the_host else (1, 2)
         waiting = crew.lanes + 2 - computing
-        return cls(computing, waiting, len(crew.devices) * processes, skips, mask)
+        return cls(
+            on_the_host, copies, computing, waiting, len(crew.devices) * processes, skips, mask
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +74,12 @@ class Limits:
 
     @property
     def share_for_steps(self) -> float:
-        return _SHARE_FOR_STEPS if self.streaming else 1
+        return _SHARE_FOR_STEPS if self.streaming and self.streaming.on_the_host else 1
+
+    @staticmethod
+    def room_for_buffers(memory: float, steps: float) -> float:
+        """Of a stream whose steps take so many bytes. It gets what they leave of their share."""
+        return _SHARE_FOR_BUFFERS * memory + max(0, _SHARE_FOR_STEPS * memory - steps)
 
     @property
     def steps_at_once(self) -> int:

@@ -32,7 +32,6 @@ from tilepool.tiling.tiler import Tiler
 
 PathLike: TypeAlias = str | os.PathLike[str]
 _ROOM_WITHOUT_A_BUDGET = 64 * 2**20
-_SHARE_IN_USE = 0.75  # Of `memory`. The allocator holds back some of what has been freed.
 
 
 def stream(
@@ -127,7 +126,7 @@ def stream(
     try:
         session = Session(job, sources, outs, settings)
     except TooLittleRoom as error:
-        enough = error.needed / (_SHARE_IN_USE - limits.share_for_steps)
+        enough = error.needed / limits.room_for_buffers(1, steps=1)
         raise ValueError(
             f"memory={memory!r} is too little to assemble whole chunks of out, which takes "
             f"{spell_bytes(error.needed)} beside the tiles.\nGive out smaller chunks, or try "
@@ -177,7 +176,7 @@ def _along_the_mask(tiler: Tiler, mask: Source | None, sources: Sequence[Source]
 def _room_for_buffers(job: Job, limits: Limits) -> float:
     if limits.memory is None:
         return _ROOM_WITHOUT_A_BUDGET
-    return _SHARE_IN_USE * limits.memory - max(stage.memory for stage in job.stages())
+    return limits.room_for_buffers(limits.memory, max(stage.memory for stage in job.stages()))
 
 
 def _code(function: Callable[..., object] | None) -> object:

@@ -31,7 +31,7 @@ class Estimate(NamedTuple):
     work: float
     cost: float  # The work, and what the loop adds to it.
     tile_memory: float
-    other_memory: float  # For the parts of statistics, what devices exchange, and steps that wait.
+    other_memory: float  # For the parts of statistics, and what is exchanged, loaded or waiting.
 
 
 class _AxisShares(NamedTuple):
@@ -54,17 +54,19 @@ class Grids:
         self._footprint = Footprint(nodes, stage.targets, limits.gradient)
         self.images = [value for value in stage.reads if value.from_image and not value.producer]
         sources = enumerate(self._footprint.sources)
-        self._is_given = np.array([not self._must_be_loaded(s) for s in self._footprint.sources])
+        self._loaded_bytes = np.array(list(map(self._bytes_if_loaded, self._footprint.sources)))
         self._resizes = [(i, s) for i, s in sources if isinstance(s, Node) and s.name == "banded"]
         self._tried = [self._probed(a) for a in range(len(stage.placements))]
         # A copy of a tee starts from the beginning, and shares what has been worked out.
         (self._estimates,) = itertools.tee(self._smaller_and_smaller(), 1)
 
-    def _must_be_loaded(self, source: Source) -> bool:
-        is_image = isinstance(source, Value) and source in self.stage.outline.images
-        return (
-            self.limits.from_stores and is_image and (self.limits.streamed or source in self.images)
-        )
+    def _bytes_if_loaded(self, source: Source) -> int:
+        """What is in a store takes memory if it is needed whole, once for each device here."""
+        limits = self.limits
+        in_stores = self.stage.outline.images if limits.streamed else self.images
+        if not (limits.from_stores and isinstance(source, Value) and source in in_stores):
+            return 0
+        return source.nbytes * (limits.streaming.copies if limits.streaming else 1)
 
     def __iter__(self) -> Iterator[Estimate]:
         return copy.copy(self._estimates)
@@ -148,12 +150,13 @@ class Grids:
         work = tiles * float(self._footprint.work @ computed)
         # Short rows make kernels slow, so of two equal grids the one that cuts the front wins.
         rows_cost = _POSITIONS_PER_ROW * (counts[-1] - 1) / self.stage.outline.axes[-1].length
-        memory = self._footprint.peak(held, whole * self._is_given)
+        memory = self._footprint.peak(held, whole)
         memory += self._matrix_bytes([axis.held for axis in chosen])
         if self.limits.devices > 1:
             copies = _COPIES_ON_A_MESH * (1 + self.limits.gradient)
             memory += copies * self._footprint.at_the_ends(held, whole)
         other = sum(float(axis.exchanged) for axis in chosen) + self._partial_bytes(counts)
+        other += float(self._loaded_bytes @ whole)
         if self.limits.steps_waiting and tiles > 1:
             at_once = self.limits.steps_waiting * (self.limits.tiles_per_step or 1)
             other += at_once * self._footprint.at_the_ends(held, whole)

@@ -26,7 +26,7 @@ _TRIFLING_SHARE = 0.001
 # Each stage must be compiled, and so has to save this much to be worth having.
 _SHARE_PER_STAGE = 0.01
 _WORK_PER_STAGE = 2e7
-_WORK_PER_BYTE_STORED = 2
+_WORK_PER_BYTE_STORED, _WORK_PER_BYTE_ON_DISK = 2, 10
 _INTEREST = 1.5
 _LEAST_ALLOWANCE = 64 * 2**20
 
@@ -67,6 +67,7 @@ class Planner:
         self.shared_work = sum(map(work_of, outline.shared()))
         self.untiled_work = max(1.0, sum(map(work_of, outline.graph.nodes)))
         self._stage_cost = max(_WORK_PER_STAGE, _SHARE_PER_STAGE * self.untiled_work)
+        self._work_per_byte = _WORK_PER_BYTE_ON_DISK if limits.streamed else _WORK_PER_BYTE_STORED
         self._trifle = _TRIFLING_SHARE * self.untiled_work
         self._work_before = np.cumsum([0, *outline.work])
         self.always_held = self._bytes_beside_the_stages() * (1 + limits.gradient)
@@ -171,7 +172,7 @@ class Planner:
             step = grids and self._step(way, start, cut.position, stored, grids, budget)
             if step:
                 new = self._bytes(stored - way.stored)
-                cost = step.estimate.cost + self._stage_cost + _WORK_PER_BYTE_STORED * new
+                cost = step.estimate.cost + self._stage_cost + self._work_per_byte * new
                 kept = new + step.direct * step.estimate.tile_memory if self.limits.gradient else 0
                 yield Way((*way.steps, step), way.cost + cost, way.kept + kept)
                 if not cut.required:
