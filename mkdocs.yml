@@ -8,7 +8,8 @@ nav:
   - models.md
   - flax.md
   - pytorch.md
-  - scale.md
+  - meshes.md
+  - streaming.md
   - other-libraries.md
   - performance.md
   - architecture.md

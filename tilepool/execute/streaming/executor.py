@@ -16,7 +16,7 @@ from tilepool.execute.streaming.journal import Journal, Progress
 from tilepool.execute.streaming.pipeline import Crew, Pipeline, Skip
 from tilepool.execute.streaming.schedule import Schedule
 from tilepool.execute.streaming.scratch import Scratch, StoredValue
-from tilepool.execute.streaming.steps import Steps, with_weights
+from tilepool.execute.streaming.steps import Steps
 from tilepool.execute.streaming.survey import Stored, Survey, Surveyed
 from tilepool.execute.streaming.team import Team
 from tilepool.geometry.shapes import Shape
@@ -85,9 +85,8 @@ class BetweenStores:
 
         stores = [reshaped(_readable(buffer), shape) for buffer, shape in reads]
         readers = list(map(Reader, stores, schedule.inputs, schedule.cached))
-        has_gaps = self.skip or not surveyed.kept.all()
         types = [jax.ShapeDtypeStruct(store.shape, store.dtype) for store in stores]
-        steps = Steps(with_weights(one) if has_gaps else one, types)
+        steps = Steps(one, types, surveyed.has_gaps)
         writers, need_all = self._writers(surveyed, schedule), self.survey.sums_need_all
         pipeline = Pipeline(surveyed, steps, readers, writers, sums, self.skip, need_all)
         pipeline.run(schedule.panels, self.crew, done, report)

@@ -29,7 +29,7 @@ class Buffered(NamedTuple):
     """An array whose blocks are held in memory, with the bytes of an element."""
 
     blocks: Blocks
-    itemsize: int
+    itemsize: float
     written: bool
 
 
@@ -107,7 +107,7 @@ def _held(array: Buffered, ranges: Sequence[Sequence[range]]) -> int:
     )
     block = math.prod(int(axis.lengths.max()) for axis in axes)
     positions = sum(bands) + _COPIES_OF_A_BLOCK * block
-    return positions * array.blocks.position_size * array.itemsize
+    return math.ceil(positions * array.blocks.position_size * array.itemsize)
 
 
 def share_of(weights: np.ndarray, number: int, count: int) -> list[range]:

@@ -55,9 +55,7 @@ def schedule(
     for i, rows in surveyed.outputs.items():
         canvas = surveyed.one.canvases[i]
         outputs[i] = Blocks(canvas.shape, rows, _chunks_of(outs[canvas.number], team))
-        # Sums are at least float32, and may come with a weight for each position.
-        size = max(4, np.dtype(canvas.dtype).itemsize) + 4 / max(1, outputs[i].position_size)
-        written.append(Buffered(outputs[i], math.ceil(size), written=True))
+        written.append(Buffered(outputs[i], surveyed.element_bytes[i], written=True))
     tiles = share_of(surveyed.runs, team.number, team.size)
     if not all(tiles):
         return Schedule(inputs, outputs, [False] * len(inputs), [], 0)

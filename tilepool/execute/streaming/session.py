@@ -67,7 +67,9 @@ class Session:
                     f"The processes share this stream, but {out.name} is in the memory of each, "
                     "and would get only a part.\nMake it a Zarr array, as the other outputs are."
                 )
-        self._survey = Survey(job, sources, settings.mask, sums_need_all=not settings.has_aux)
+        self._survey = Survey(
+            job, sources, settings.mask, bool(settings.skip), sums_need_all=not settings.has_aux
+        )
         self._stored = self._survey.most_stored(keeping_whole_reads=bool(self._resume))
         is_small = self._stored <= _SHARE_STORED_IN_MEMORY * settings.room
         self._on_disk = bool(self._resume or (self._stored and self._team.size > 1) or not is_small)

@@ -17,7 +17,7 @@ from tilepool.xla.convolutions import with_channels_last
 from tilepool.xla.internals import ClosedJaxpr, ShapedArray, eval_jaxpr
 
 
-def with_weights(one: Pass) -> Pass:
+def _with_weights(one: Pass) -> Pass:
     """The pass, with a further canvas per image for the weights of the tiles that did run."""
     images = [i for i, canvas in enumerate(one.canvases) if canvas.role is Role.OUTPUT]
 
@@ -45,9 +45,10 @@ def _longest_run(part: Part, grid: Sequence[int]) -> int:
 
 
 class Steps:
-    """For each part of a pass over inputs of `types`."""
+    """For each part of a pass over inputs of `types`. If it `has_gaps`, they give weights too."""
 
-    def __init__(self, one: Pass, types: Sequence[jax.ShapeDtypeStruct]) -> None:
+    def __init__(self, one: Pass, types: Sequence[jax.ShapeDtypeStruct], has_gaps: bool) -> None:
+        one = _with_weights(one) if has_gaps else one
         self._parts, self._types = one.parts, types
         self.routes, self._bodies = [], []
         for part in one.parts:
@@ -72,11 +73,11 @@ class Steps:
         indices = jax.ShapeDtypeStruct((route.step, len(route.grid)), np.int32)
         return [indices, jax.ShapeDtypeStruct((), np.int32), *stacks]
 
-    def result_dtypes(self) -> list[np.dtype]:
-        """It calls every part on zeros, so that a surrounding trace gets all that they compute."""
+    def results_for_zeros(self) -> Sequence[Array]:
+        """Those of the last part. It calls all, so that a surrounding trace gets them."""
         for part, body in enumerate(self._bodies):
             results = body(*(jnp.zeros(t.shape, t.dtype) for t in self._argument_types(part)))
-        return [result.dtype for result in results]
+        return results
 
     def prepared(
         self, part: int, device: jax.Device, indices: np.ndarray, stacks: Sequence[np.ndarray]

@@ -52,6 +52,8 @@ class Surveyed:
     """A pass. Its canvases are listed by their numbers, under their roles.
 
     Attributes:
+        element_bytes: Of each output's sums, with their share of the weights, if there are gaps.
+        has_gaps: Whether tiles may be left out of the outputs.
         kept: For each tile, whether the mask lets it into the outputs.
         runs: Whether it is needed for anything at all.
     """
@@ -61,6 +63,8 @@ class Surveyed:
     stored: dict[int, Stored]
     sums: dict[int, jax.ShapeDtypeStruct]
     one: Pass
+    element_bytes: dict[int, float]
+    has_gaps: bool
     kept: np.ndarray
     runs: np.ndarray
 
@@ -73,10 +77,15 @@ class Survey:
     """
 
     def __init__(
-        self, job: Job, sources: Sequence[Source], mask: Mask | None, sums_need_all: bool
+        self,
+        job: Job,
+        sources: Sequence[Source],
+        mask: Mask | None,
+        skips: bool,
+        sums_need_all: bool,
     ) -> None:
         self.passes: list[Surveyed] = []
-        self._mask, self.sums_need_all = mask, sums_need_all
+        self._mask, self._skips, self.sums_need_all = mask, skips, sums_need_all
 
         def arrays() -> list[Array]:
             return [y for y in job.run(self, sources) if isinstance(y, Array)]
@@ -86,20 +95,25 @@ class Survey:
             self._settle_what_runs(surveyed)
 
     def run(self, one: Pass, reads: Sequence[Read]) -> list[Buffer]:
-        grid = grid_of(one.parts)
-        steps = Steps(one, [jax.ShapeDtypeStruct(r.shape, r.buffer.dtype) for r in reads])
-        dtypes = steps.result_dtypes()
+        grid, kept = grid_of(one.parts), self._kept(one)
+        has_gaps = self._skips or not kept.all()
+        types = [jax.ShapeDtypeStruct(read.shape, read.buffer.dtype) for read in reads]
+        steps = Steps(one, types, has_gaps)
+        pieces = steps.results_for_zeros()
+        dtypes, weights = [piece.dtype for piece in pieces], iter(pieces[len(one.canvases) :])
         inputs = [
             Input(self._note(buffer), shape, steps.read_rows(i))
             for i, (buffer, shape) in enumerate(reads)
         ]
-        surveyed = Surveyed(inputs, {}, {}, {}, one, self._kept(one), np.zeros(grid, bool))
+        surveyed = Surveyed(inputs, {}, {}, {}, one, {}, has_gaps, kept, np.zeros(grid, bool))
         results: list[Buffer] = []
         for i, canvas in enumerate(one.canvases):
             frames = [route.writes[i] for route in steps.routes]
             rows = rows_of(canvas.shape, one.parts, frames, one.parts[0].writes[i].owned)
             if canvas.role is Role.OUTPUT:
                 surveyed.outputs[i] = rows
+                beside = next(weights).nbytes if has_gaps else 0
+                surveyed.element_bytes[i] = (pieces[i].nbytes + beside) / max(1, pieces[i].size)
                 results.append(None)
             elif canvas.role is Role.SCRATCH:
                 blocks, needed = Blocks(canvas.shape, rows), np.zeros(grid, bool)

@@ -20,7 +20,7 @@ from tilepool.tiling.limits import Limits
 _GROWTH = 1.12  # From one count of tiles to the next that is tried.
 # In arithmetic operations: what a turn of the loop costs, and in positions: what a row costs.
 _WORK_PER_TILE = 2e5
-_WORK_PER_TILE_OF_A_STORE = 2e7
+_WORK_PER_TILE_OF_A_STORE = 4e6
 _POSITIONS_PER_ROW = 16
 _ELEMENTS_OF_PARTIAL_SUMS = 2**18
 _COPIES_ON_A_MESH = 4  # To piece a window together from a shard and its two margins.

@@ -28,6 +28,7 @@ _SHARE_PER_STAGE = 0.01
 _WORK_PER_STAGE = 2e7
 _WORK_PER_BYTE_STORED, _WORK_PER_BYTE_ON_DISK = 2, 10
 _INTEREST = 1.5
+_ABOUT_AS_CHEAP = 1.02
 _LEAST_ALLOWANCE = 64 * 2**20
 
 
@@ -318,4 +319,6 @@ def _from_the_cheapest(estimates: Iterator[Estimate]) -> Iterator[Estimate]:
         if seen and estimate.cost > 2 * min(other.cost for other in seen):
             break
         seen.append(estimate)
-    return iter(sorted(seen, key=lambda estimate: estimate.cost))
+    # Of those that cost about the least, the smallest leaves most room for the buffers.
+    least = _ABOUT_AS_CHEAP * min((estimate.cost for estimate in seen), default=0)
+    return iter(sorted(reversed(seen), key=lambda estimate: max(estimate.cost, least)))
