@@ -22,5 +22,5 @@ np.savez(folder / f"process-{number}", touched=out.touched, mean=mean)
 
 # With an `out` of its own, each does all the work.
 assert_close(stream(abs, source, np.empty(source.shape, "f4")), abs(source[...]))
-with pytest.raises(ValueError, match="differs in its network or weights"):
+with pytest.raises(ValueError, match="differs in its network"):
     stream(lambda x: x + number, source, out)

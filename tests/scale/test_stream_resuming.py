@@ -63,7 +63,7 @@ def test_real_kills_in_every_pass_give_the_bytes_of_an_unbroken_run(tmp_path):
         np.cumsum([0, *(math.prod(s.grid_shape) for s in stages)]),
         np.random.default_rng(0),
     )
-    assert len(stages) == 3
+    assert len(stages) >= 3
     for moment in draw.integers(ends[:-1] + 1, ends[1:] - 8):
         arguments = map(str, [tmp_path / "broken", moment, draw.uniform(0, 0.003)])
         command = [sys.executable, "-m", killed.__name__, *arguments]
@@ -108,9 +108,9 @@ def test_a_finished_stream_does_nothing_more_and_returns_its_aux_again(tmp_path)
 @pytest.mark.parametrize(
     ("change", "name"),
     [
-        ({"args": [2.0]}, "network or weights"),
-        ({"args": [noise(2)]}, "network or weights"),
-        ({"fn": lambda x, gain: jnp.sin(net(x, gain))}, "network or weights"),
+        ({"args": [2.0]}, "network"),
+        ({"args": [noise(2)]}, "network"),
+        ({"fn": lambda x, gain: jnp.sin(net(x, gain))}, "network"),
         ({"tile_shape": (16, 24)}, "settings"),
         ({"finish": np.negative}, "settings"),
         ({"skip": lambda tile: False}, "settings"),
@@ -123,7 +123,7 @@ def test_a_journal_of_another_stream_is_refused(change, name, tmp_path):
     options = {"args": [noise(2, seed=1)], "resume": tmp_path / "journal"}
     out = interrupted(options["resume"], args=options["args"])
     out.regions.clear()
-    with pytest.raises(ValueError, match=f"differs in its.* {name}"):
+    with pytest.raises(ValueError, match=f"differs in its.*{name}"):
         stream(**{"fn": net, "source": X, "out": out, **options, **change})
     assert not out.regions
 

@@ -48,8 +48,7 @@ def identity(
         "its shapes, dtypes or chunks": digest([(s.shape, s.dtype) for s in sources], results),
         "its source": digest([_sample(source) for source in sources]),
         "its settings": digest(settings, [(out.fill, _finished_sample(out)) for out in outs]),
-        "its network or weights": digest(survey.trace),
-        "its tiles or mask": digest(grids),
+        "its network, weights or mask": digest(survey.trace, grids),
     }
 
 

@@ -321,4 +321,4 @@ def _from_the_cheapest(estimates: Iterator[Estimate]) -> Iterator[Estimate]:
         seen.append(estimate)
     # Of those that cost about the least, the smallest leaves most room for the buffers.
     least = _ABOUT_AS_CHEAP * min((estimate.cost for estimate in seen), default=0)
-    return iter(sorted(reversed(seen), key=lambda estimate: max(estimate.cost, least)))
+    return iter(sorted(seen, key=lambda e: (max(e.cost, least), e.tile_memory)))
