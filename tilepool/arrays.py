@@ -15,7 +15,6 @@ Index: TypeAlias = int | Array  # An int in unrolled code, and traced in a loop.
 MOST_UNROLLED = 32
 _MOST_LOOPED = 4096
 _LARGEST_STACKED_TERM = 256
-_SHORTEST_ROW = 16
 
 
 class Monoid(NamedTuple):
@@ -124,30 +123,6 @@ def take(x: Array, positions: Any, axis: int) -> Array:
         tuple(1 if i == axis else n for i, n in enumerate(x.shape)),
         mode="promise_in_bounds",
     )
-
-
-def has_long_rows(x: Array, axis: int) -> bool:
-    """Whether what lies behind `axis` can fill vector instructions by itself."""
-    length = math.prod(x.shape[axis + 1 :])
-    return isinstance(length, int) and length >= _SHORTEST_ROW
-
-
-def take_rows(x: Array, positions: Array, axis: int) -> Array:
-    """`take` for a vector of positions, as a gather of whole rows where those are long.
-
-    XLA puts a gather's index axes first, and would need a copy to put leading axes back.
-    """
-    if not has_long_rows(x, axis):
-        return take(x, positions, axis)
-    row, lead = x.shape[axis + 1 :], tuple(range(axis))
-    places = along(axis, axis + 1, _clamped(positions, x.shape[axis])) + jnp.zeros_like(
-        x[..., :1, *[0] * len(row)], positions.dtype
-    )
-    numbers = lax.GatherDimensionNumbers(
-        tuple(range(axis + 1, x.ndim)), (axis,), (axis,), lead, lead
-    )
-    sizes = (*(jax.core.min_dim(1, n) for n in x.shape[: axis + 1]), *row)
-    return lax.gather(x, places[..., None], numbers, sizes, mode="promise_in_bounds")
 
 
 def widened(x: Array) -> Array:

@@ -59,7 +59,7 @@ def test_eager_calls_compile_once(pool, compilations):
 def test_the_gradient_of_max_saves_only_small_offsets():
     x = jnp.ones((4, 32, 32, 8))
     _, pullback = jax.vjp(lambda x: tp.max_pool(x, (3, 3), 2, 1), x)
-    residuals = jax.tree.leaves(pullback)
+    residuals = [leaf for leaf in jax.tree.leaves(pullback) if leaf.ndim]
     assert {leaf.dtype.name for leaf in residuals} == {"int8"}
     assert sum(leaf.nbytes for leaf in residuals) < 0.2 * x.nbytes
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
+from tilepool.arrays import along
 from tilepool.xla.fusion import unfused
 
 
@@ -126,7 +128,15 @@ def _sum(under: Array, piece: Array) -> Array:
     return seen_as(seen_as(under, piece.dtype) + piece, under.dtype)
 
 
-def add(canvas: Array, stack: Array, frame: Frame, indices: Array, count: Array) -> Array:
+def add(
+    canvas: Array,
+    stack: Array,
+    frame: Frame,
+    grid: Sequence[int],
+    indices: Array,
+    count: Array,
+    on_cpu: bool,
+) -> Array:
     """Add the first `count` tiles of a stack into `canvas`, in place."""
     if is_shared(frame):
         return _sum(canvas, stack)
@@ -136,19 +146,29 @@ def add(canvas: Array, stack: Array, frame: Frame, indices: Array, count: Array)
         corner = _corner(canvas.ndim, frame, indices[i])
         return lax.dynamic_update_slice(canvas, total, corner, allow_negative_indices=False)
 
-    def one_by_one(canvas: Array) -> Array:
-        return lax.fori_loop(np.int32(0), count, add_tile, canvas)
-
-    def all_at_once(canvas: Array) -> Array:
-        corners = jax.vmap(lambda index: jnp.stack(_corner(canvas.ndim, frame, index)))(indices)
-        axes = tuple(sorted(span.axis for span in frame if span))
-        # Fillers get a corner outside the canvas, where they are dropped.
-        corners = jnp.where(jnp.arange(len(indices))[:, None] < count, corners[:, axes], -1)
-        numbers = lax.ScatterDimensionNumbers(tuple(range(1, stack.ndim)), (), axes)
-        return lax.scatter_add(canvas, corners, stack, numbers, mode="drop")
-
     if len(indices) == 1:
         return add_tile(0, canvas)
-    if canvas.dtype == bool or canvas.dtype != stack.dtype:  # No scatter adds these.
-        return one_by_one(canvas)
-    return lax.platform_dependent(canvas, cpu=one_by_one, default=all_at_once)
+    if on_cpu:
+        return lax.fori_loop(np.int32(0), count, add_tile, canvas)
+    is_real, periods = jnp.arange(len(indices)) < count, list(map(_period, frame, grid))
+    if canvas.dtype == bool or math.prod(periods) >= len(indices):  # No scatter adds booleans.
+        stack = jnp.where(along(0, stack.ndim, is_real), stack, jnp.zeros((), stack.dtype))
+        return lax.fori_loop(0, len(indices), add_tile, canvas)
+    # A scatter adds overlapping floats in another order at each run, so each gets tiles that
+    # lie apart. The others get a corner outside the canvas, where they are dropped.
+    axes = tuple(sorted(span.axis for span in frame if span))
+    corners = jax.vmap(lambda index: jnp.stack(_corner(canvas.ndim, frame, index)))(indices)
+    numbers = lax.ScatterDimensionNumbers(tuple(range(1, stack.ndim)), (), axes)
+    for phase in np.ndindex(*periods):
+        chosen = is_real & (indices % np.int32([periods]) == np.int32([phase])).all(1)
+        own = jnp.where(chosen[:, None], corners[:, axes], -1)
+        canvas = lax.scatter_add(canvas, own, stack, numbers, mode="drop")
+    return canvas
+
+
+def _period(span: Span | None, count: int) -> int:
+    """Tiles along a grid axis that are a multiple of this far apart do not overlap."""
+    if span is None or {-1, 1} <= {*np.sign(np.diff(span.starts))}:
+        return count
+    starts = np.sort(span.starts)
+    return int((np.searchsorted(starts, starts + span.size) - np.arange(count)).max())

@@ -56,7 +56,8 @@ def sweep(
     """Run each body along its route, and return the canvases of `shapes` that they add into.
 
     Args:
-        rows: Limits each route to a range along its first grid axis. It may be traced.
+        rows: Limits each route to a range along its first grid axis. It may be traced, if the
+            route has `most_rows`.
         handed_on: Operands to return after the canvases, unchanged. Their gradients from later
             uses are then the seeds of the backward sweep, which adds its own in place.
         seeds: What some canvases hold at the start, in place of zeros.
@@ -149,7 +150,9 @@ def _jvp(primals: Sequence[Any], flat_tangents: Sequence[Any], **params: Any) ->
     passed = {i: tangents.operands[i] for i in handed_on}
     if moving and moved:
         routes = [
-            Route(r.grid, r.step, r.reads + _pick(r.reads, moving), _pick(r.writes, moved))
+            dataclasses.replace(
+                r, reads=r.reads + _pick(r.reads, moving), writes=_pick(r.writes, moved)
+            )
             for r in params["routes"]
         ]
         moving_on = [i for i in handed_on if i in moving]
@@ -190,11 +193,10 @@ def _transpose(cotangents: Sequence[Any], *flat: Any, **params: Any) -> list[Any
     gradients = dict(zip(params["handed_on"], cotangents[count:], strict=True))
     if moving and linear:
         routes = [
-            Route(
-                r.grid,
-                r.step,
-                _pick(r.reads, known) + _pick(r.writes, moving),
-                _pick(r.reads, linear),
+            dataclasses.replace(
+                r,
+                reads=_pick(r.reads, known) + _pick(r.writes, moving),
+                writes=_pick(r.reads, linear),
             )
             for r in params["routes"]
         ]
@@ -232,7 +234,9 @@ def _batch(axis: Any, flat: Sequence[Any], flat_dims: Sequence[Any], **params: A
     for route, body in zip(params["routes"], params["bodies"], strict=True):
         columns = list(zip(route.reads, dims.operands, strict=True))
         reads = tuple(frame if dim is None else behind_batch(frame) for frame, dim in columns)
-        routes.append(Route(route.grid, route.step, reads, tuple(map(behind_batch, route.writes))))
+        routes.append(
+            dataclasses.replace(route, reads=reads, writes=tuple(map(behind_batch, route.writes)))
+        )
         in_axes = (None, None, *(None if dim is None else batch_axis(f) for f, dim in columns))
         out_axes = [batch_axis(frame) for frame in route.writes]
         bodies.append(jax.vmap(jaxpr_as_fun(body), in_axes, out_axes, axis.name, axis.size))

@@ -21,12 +21,22 @@ from tilepool.xla.narrow_floats import as_updated_in_place, sliced_before_widene
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """A grid of tiles of one shape, and where they lie in each operand and each canvas."""
+    """A grid of tiles of one shape, and where they lie in each operand and each canvas.
+
+    On a mesh, a device runs some of its rows, which are at most `most_rows`.
+    """
 
     grid: tuple[int, ...]
     step: int
     reads: tuple[Frame, ...]
     writes: tuple[Frame, ...]
+    most_rows: int | None = None
+
+    @property
+    def turns(self) -> int:
+        """Unless XLA knows their number, a host waits for its accelerator at every turn."""
+        rows = self.grid[0] if self.most_rows is None else self.most_rows
+        return ceil_div(rows * math.prod(self.grid[1:]), self.step)
 
 
 class Arguments(NamedTuple):
@@ -58,13 +68,15 @@ def _loop(
         body: ClosedJaxpr, route: Route, first: Array, end: Array, i: Array, canvases: list[Array]
     ) -> list[Array]:
         first += i * route.step
-        numbers = jnp.minimum(first + jnp.arange(route.step, dtype=np.int32), end - 1)
-        indices, count = _grid_positions(numbers, route.grid), jnp.minimum(end - first, route.step)
+        numbers = (first + jnp.arange(route.step, dtype=np.int32)).clip(max=end - 1).clip(0)
+        indices, count = _grid_positions(numbers, route.grid), (end - first).clip(0, route.step)
         operands = [sliced_before_widened(x, i) if on_cpu else x for x in given.operands]
         pieces = jaxpr_as_fun(body)(indices, count, *cut_all(operands, route, indices))
         pieces = [piece.astype(dtype) for piece, dtype in zip(pieces, dtypes, strict=True)]
+        if route.most_rows is not None:  # This device may have run out of tiles.
+            pieces = [jnp.where(count > 0, piece, jnp.zeros((), piece.dtype)) for piece in pieces]
         columns = zip(canvases, pieces, route.writes, strict=True)
-        return [frames.add(*column, indices, count) for column in columns]
+        return [frames.add(*column, route.grid, indices, count, on_cpu) for column in columns]
 
     starts = (
         given.seeds[i] if i in given.seeds else zeros_like_aval(t) for i, t in enumerate(types)
@@ -74,7 +86,7 @@ def _loop(
     for body, route, own_rows in zip(bodies, routes, given.rows, strict=True):
         first, end = own_rows * math.prod(route.grid[1:])
         advance = functools.partial(turn, body, route, first, end)
-        canvases = lax.fori_loop(np.int32(0), ceil_div(end - first, route.step), advance, canvases)
+        canvases = lax.fori_loop(np.int32(0), np.int32(route.turns), advance, canvases)
     columns = zip(canvases, dtypes, types, strict=True)
     return [frames.seen_as(canvas, dtype).astype(aval.dtype) for canvas, dtype, aval in columns]
 

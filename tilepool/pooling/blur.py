@@ -11,16 +11,19 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from tilepool.arrays import MOST_UNROLLED, SUM, along, fold, narrowed, take, take_rows, widened
+from tilepool.arrays import MOST_UNROLLED, SUM, Index, along, fold, narrowed, take, widened
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.clipping import without_idle_steps
 from tilepool.geometry.windows import Windows, lay_windows
+from tilepool.pooling.chains import on_each_backend
 from tilepool.pooling.entry import as_array, pooled
 from tilepool.pooling.stencils import Regular
-from tilepool.xla.fusion import unfused
+from tilepool.pooling.taps import gathered
+from tilepool.xla.fusion import apart
 from tilepool.xla.linear import linear
 
+_MOST_FUSED_TAPS = 5
 _LONGEST_EXACT = 1024  # Longer filters would take long to work out in whole numbers.
 
 
@@ -51,25 +54,34 @@ def blur_pool(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _blur_pool(windows: tuple[Windows, ...], x: Array) -> Array:
-    y = widened(x)
-    for w in reversed(windows):
-        y = _blurred_along(w, y)
-    return narrowed(y, x)
+    def kernel(on_cpu: bool) -> Array:
+        y = widened(x)
+        for w in reversed(windows):
+            y = _blurred_along(w, on_cpu, y)
+        return y
+
+    return narrowed(on_each_backend(kernel), x)
 
 
-def _blurred_along(w: Windows, x: Array) -> Array:
+def _blurred_along(w: Windows, on_cpu: bool, x: Array) -> Array:
     # Taps that lie a period of the reflection apart read the same element, so they are merged.
     period = _period(w.length)
     weights = _binomial(w.size, min(w.size, period)).astype(x.dtype)
     w = without_idle_steps(dataclasses.replace(w, size=len(weights), start=-(-w.start % period)))
-    if w.size > MOST_UNROLLED:
-        # The way back from reflected taps grows with the square of their number.
-        x = take(x, _reflected(jnp.arange(w.start, w.stop), w.length), w.axis)
+    if w.size > MOST_UNROLLED or not on_cpu:
+        # The way back from reflected taps is a scatter, of about the square of their number.
+        x = _with_reflections(x, w)
         w = dataclasses.replace(w, start=0, length=w.stop - w.start)
-    forward, back = (
-        functools.partial(unfused, functools.partial(f, w, weights)) for f in (_filter, _share)
-    )
-    return linear(forward, back, x)
+    maps = [functools.partial(f, Regular((w,), on_cpu), weights) for f in (_filter, _share)]
+    if on_cpu or w.size > _MOST_FUSED_TAPS:
+        maps = [functools.partial(apart, on_cpu, own) for own in maps]
+    return linear(*maps, x)
+
+
+def _with_reflections(x: Array, w: Windows) -> Array:
+    """All that the windows read, from slices, whose gradient needs no scatter."""
+    ends = [(-w.start, max(0, w.stop - w.length)) if a == w.axis else (0, 0) for a in range(x.ndim)]
+    return lax.slice_in_dim(jnp.pad(x, ends, "reflect"), 0, w.stop - w.start, axis=w.axis)
 
 
 def _binomial(size: int, period: int) -> np.ndarray:
@@ -94,24 +106,30 @@ def _reflected(positions: Any, length: int) -> Any:
     return length - 1 - abs(positions % _period(length) - (length - 1))
 
 
-def _filter(w: Windows, table: np.ndarray, x: Array) -> Array:
-    weights, starts = jnp.asarray(table), w.starts(jnp.arange(w.count))
+def _filter(stencil: Regular, table: np.ndarray, x: Array) -> Array:
+    (w,), weights = stencil.windows, jnp.asarray(table)
 
-    def term(tap: Any) -> Array:
-        return weights[tap] * take_rows(x, _reflected(starts + tap, w.length), w.axis)
+    def term(tap: Index) -> Array:
+        if not stencil.on_cpu:
+            return weights[tap] * stencil.tap(x, tap)[0]
+        positions = _reflected(w.starts(jnp.arange(w.count)) + tap, w.length)
+        return weights[tap] * gathered(x, {w.axis: positions}, on_cpu=True)
 
     return fold(SUM, w.size, term)
 
 
-def _share(w: Windows, weights: np.ndarray, cotangent: Array) -> Array:
+def _share(stencil: Regular, weights: np.ndarray, cotangent: Array) -> Array:
     """Spread as if the padding were zeros, then add what the few outer windows reflect."""
+    (w,) = stencil.windows
     starts = w.starts(np.arange(w.count))
 
     def weighted(tap: Array | np.ndarray, share: Array) -> Array:
         weight = weights[tap] if isinstance(tap, np.ndarray) else jnp.asarray(weights)[tap]
         return jnp.where(tap >= 0, weight * share, 0)
 
-    gradient = Regular((w,)).spread(weighted, (cotangent,), ())
+    gradient = stencil.spread(weighted, (cotangent,), ())
+    if w.complete:
+        return gradient
     outer = np.flatnonzero((starts < 0) | (starts + w.size > w.length))
     positions = starts[outer, None] + np.arange(w.size)
     rows, taps = np.nonzero((positions < 0) | (positions >= w.length))

@@ -1,9 +1,10 @@
 """The kernel of pooling that picks elements by a rule that is not separable.
 
 A rule visits the taps of all windows at once, one tap at a time, and names the winning tap. The
-value is then gathered, so nothing is unfolded and the gradient is one scatter.
+value is then gathered, so nothing is unfolded.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -15,7 +16,11 @@ from jax import Array, lax
 from tilepool.arrays import Index, along, in_turns, index_dtype, take
 from tilepool.geometry.clipping import Clipped, clipped, is_mostly_padding, trimmed
 from tilepool.geometry.windows import Windows
-from tilepool.xla.fusion import unfused
+from tilepool.pooling.chains import listed
+from tilepool.pooling.spreading import tap_dtype
+from tilepool.pooling.stencils import Listed, Regular
+from tilepool.xla.fusion import apart_on_cpu
+from tilepool.xla.linear import linear
 
 T = TypeVar("T")
 _MOST_TAPS = 2**30 - 1  # Rules number the taps in int32, and may add two such numbers.
@@ -46,7 +51,7 @@ class Taps:
         def padded(x: Array, fill: Array) -> Array:
             return lax.pad(x, fill, [ends.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
 
-        self.arrays = [unfused(padded, x, np.array(fill, x.dtype)) for x, fill in arrays]
+        self.arrays = [apart_on_cpu(padded, x, np.array(fill, x.dtype)) for x, fill in arrays]
 
     def __getitem__(self, number: Index) -> list[Array]:
         arrays = self.arrays
@@ -87,9 +92,45 @@ def _tap_along(w: Windows | Clipped, x: Array, tap: Index) -> Array:
 
 def chosen(x: Array, windows: Sequence[Windows], numbers: Array, otherwise: float) -> Array:
     """Tap `numbers` of each window, or `otherwise` where the number is negative."""
+    gather, spread = (functools.partial(fn, tuple(windows)) for fn in (_gathered, _spread))
+    # The gradient of a gather is a scatter, which on a GPU adds in another order at each run.
+    values = lax.platform_dependent(
+        x, numbers, cpu=gather, default=functools.partial(linear, gather, spread)
+    )
+    return jnp.where(numbers < 0, otherwise, values)
+
+
+def narrow_numbers(windows: Sequence[Windows], numbers: Array) -> Array:
+    """The numbers of taps in the fewest bytes, for the backward pass to keep."""
+    return numbers.astype(tap_dtype(math.prod(w.size for w in _cheapest(windows))))
+
+
+def _spread(windows: Sequence[Windows], cotangent: Array, numbers: Array) -> Array:
+    def if_chosen(tap: Array, share: Array, number: Array) -> Array:
+        return jnp.where((tap >= 0) & (number == tap.astype(number.dtype)), share, 0)
+
+    def along_the_rest(rest: Sequence[Listed], outer: Array, *per_window: Array) -> Array:
+        if not rest:
+            return if_chosen(outer, *per_window)
+
+        def term(tap: Array, *moved: Array) -> Array:
+            number = outer * rest[0].size + tap.astype(outer.dtype)
+            return along_the_rest(rest[1:], jnp.where((outer < 0) | (tap < 0), -1, number), *moved)
+
+        return rest[0].spread(term, per_window, ())
+
+    axes = _cheapest(windows)
+    even = tuple(w for w in axes if isinstance(w, Windows) and not w.shift)
+    if len(even) == len(axes):
+        return Regular(even, on_cpu=False).spread(if_chosen, (cotangent, numbers), ())
+    stencils = [listed(w, on_cpu=False) for w in axes]
+    return along_the_rest(stencils, jnp.int32(0), cotangent, numbers)
+
+
+def _gathered(windows: Sequence[Windows], x: Array, numbers: Array) -> Array:
     dtype = index_dtype(math.prod(x.shape[w.axis] for w in windows))
     places: Any = 0
-    rest, plane = numbers, 1
+    rest, plane = numbers.astype(np.int32), 1
     for w in reversed(_cheapest(windows)):
         rest, tap = lax.div(rest, np.int32(w.size)), lax.rem(rest, np.int32(w.size))
         starts = w.firsts if isinstance(w, Clipped) else w.starts(jnp.arange(w.count))
@@ -104,4 +145,4 @@ def chosen(x: Array, windows: Sequence[Windows], numbers: Array, otherwise: floa
     places = places.clip(0, plane - 1)
     values = jnp.take_along_axis(flat(x), flat(places), together.start, "promise_in_bounds")
     values = values.reshape(jnp.moveaxis(places, axes, together).shape)
-    return jnp.where(numbers < 0, otherwise, jnp.moveaxis(values, together, axes))
+    return jnp.moveaxis(values, together, axes)

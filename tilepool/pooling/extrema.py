@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 from tilepool.arrays import MAX, MIN, Monoid
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
+from tilepool.pooling.chains import with_stencils
 from tilepool.pooling.entry import as_mask, as_real, pooled, pooled_by_monoid, presence, readable
-from tilepool.pooling.stencils import stencils_for
 from tilepool.pooling.winners import extremes
 
 
@@ -92,4 +92,5 @@ def _extreme_pool(
 def _extremes(
     windows: tuple[Windows, ...], monoid: Monoid, x: Array, mask: Array | None = None
 ) -> Array:
-    return extremes(monoid, readable(x, windows), presence(mask, x, windows), stencils_for(windows))
+    kernel = functools.partial(extremes, monoid, readable(x, windows), presence(mask, x, windows))
+    return with_stencils(windows, x.shape, kernel)

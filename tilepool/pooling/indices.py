@@ -18,8 +18,9 @@ from tilepool.geometry.shapes import resized
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.graph.calls import in_one_piece
 from tilepool.graph.pooling import Unpooling
+from tilepool.pooling.chains import on_each_backend, stencils_for
 from tilepool.pooling.entry import as_array, as_mask, as_real, pooled, presence, readable
-from tilepool.pooling.stencils import Regular, stencils_for
+from tilepool.pooling.stencils import Regular
 from tilepool.pooling.winners import labelled_maxima
 from tilepool.xla.internals import zeros_like_aval
 
@@ -66,10 +67,14 @@ def _with_indices(
 def _labelled(
     windows: Sequence[Windows], x: Array, labels: Array, mask: Array | None
 ) -> tuple[Array, Array]:
-    present = presence(mask, x, windows)
-    # Windows of one element need no stencil, but then nothing would notice what is absent.
-    stencils = stencils_for(windows) or [Regular((trimmed(windows[0]),))]
-    y, found = labelled_maxima(readable(labels, windows), readable(x, windows), present, stencils)
+    operands = readable(labels, windows), readable(x, windows), presence(mask, x, windows)
+
+    def kernel(on_cpu: bool) -> tuple[Array, Array]:
+        # Windows of one element need no stencil, but then nothing would notice what is absent.
+        stencils = stencils_for(windows, x.shape, on_cpu)
+        return labelled_maxima(*operands, stencils or [Regular((trimmed(windows[0]),), on_cpu)])
+
+    y, found = on_each_backend(kernel)
     return y, found - 1
 
 

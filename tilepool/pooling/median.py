@@ -13,9 +13,9 @@ from jax.typing import ArrayLike
 from tilepool.arrays import in_whole_bytes, narrowed, widened
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.pooling.choosing import Taps, chosen
+from tilepool.pooling.choosing import Taps, chosen, narrow_numbers
 from tilepool.pooling.entry import as_mask, as_real, pooled, presence, readable
-from tilepool.xla.fusion import unfused
+from tilepool.xla.fusion import apart_on_cpu, barrier
 
 _ABSENT, _PRESENT, _NAN = np.arange(3, dtype=np.int8)
 _MOST_COMPARED = 9  # Up to here all pairs are compared. Beyond, the median is found bit by bit.
@@ -49,12 +49,12 @@ def median_pool(
 @functools.partial(jax.jit, static_argnums=0)
 def _median_pool(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Array:
     values = readable(x, windows)
-    middle = unfused(
+    middle = apart_on_cpu(
         functools.partial(_middle_taps, windows),
         lax.stop_gradient(values),
         presence(mask, x, windows),
     )
-    wide = widened(values)
+    middle, wide = barrier(middle), widened(values)
     y: Any = sum(chosen(wide, windows, numbers, jnp.nan) / len(middle) for numbers in middle)
     return narrowed(y, x)
 
@@ -122,10 +122,10 @@ def _middle_taps(windows: Sequence[Windows], x: Array, present: Array | None) ->
     count = taps.size if complete else _count(taps, lambda _, kind: kind != _ABSENT)
     lower = _key_of_rank(taps, (count - 1) // 2)
     if complete and taps.size % 2:
-        return [_first_with(taps, lower)]
+        return [narrow_numbers(windows, _first_with(taps, lower))]
     above = taps.scan(
         lambda least, _, key, kind: jnp.minimum(least, jnp.where(key > lower, key, top)),
         taps.full(top, keys.dtype),
     )
     upper = jnp.where(_count(taps, lambda key, _: key <= lower) > count // 2, lower, above)
-    return [_first_with(taps, lower), _first_with(taps, upper)]
+    return [narrow_numbers(windows, _first_with(taps, key)) for key in (lower, upper)]

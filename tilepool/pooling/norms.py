@@ -15,12 +15,13 @@ from tilepool.arrays import MAX, SUM, along, fold, narrowed, widened
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.graph.pooling import reduce_bins
+from tilepool.pooling.chains import with_stencils
 from tilepool.pooling.entry import as_array, as_mask, long_windows, pooled, readable
 from tilepool.pooling.slopes import magnitude
-from tilepool.pooling.stencils import Regular, Stencil, stencils_for, tap_or_identity
+from tilepool.pooling.stencils import Regular, Stencil, tap_or_identity
 from tilepool.pooling.totals import accumulate, sums
 from tilepool.pooling.winners import extremes
-from tilepool.xla.fusion import unfused
+from tilepool.xla.fusion import apart
 from tilepool.xla.linear import linear
 
 _tap_or_zero = functools.partial(tap_or_identity, SUM)
@@ -83,18 +84,23 @@ def _across_tiles(w: Windows, p: float, sizes: Array) -> Array:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _lp_pool(windows: tuple[Windows, ...], p: float, x: Array, mask: Array | None) -> Array:
     wide = widened(x) if mask is None else jnp.where(mask, widened(x), 0)
-    sizes, stencils = readable(magnitude(wide), windows), stencils_for(windows)
-    if p == 1:
-        y = sums(sizes, stencils)
-    elif p == math.inf:
-        y = extremes(MAX, sizes, None, stencils)
-    else:
-        y = accumulate(sizes, stencils, functools.partial(_norms, p), functools.partial(_joined, p))
-    return narrowed(y, x.real)
+
+    def kernel(stencils: list[Stencil]) -> Array:
+        sizes = readable(magnitude(wide), windows)
+        if p == 1:
+            return sums(sizes, stencils)
+        if p == math.inf:
+            return extremes(MAX, sizes, None, stencils)
+        on_cpu = any(stencil.on_cpu for stencil in stencils)
+        joined = functools.partial(_joined, p, on_cpu)
+        return accumulate(sizes, stencils, functools.partial(_norms, p), joined)
+
+    return narrowed(with_stencils(windows, x.shape, kernel), x.real)
 
 
-def _joined(p: float, first: Array, second: Array) -> Array:
-    return _norms(p, Regular((Windows(0, 2, 2, 2, 1, 0, 1),)), jnp.stack([first, second]))[0]
+def _joined(p: float, on_cpu: bool, first: Array, second: Array) -> Array:
+    pair = Regular((Windows(0, 2, 2, 2, 1, 0, 1),), on_cpu)
+    return _norms(p, pair, jnp.stack([first, second]))[0]
 
 
 def _power(base: Array, exponent: float) -> Array:
@@ -119,7 +125,7 @@ def _norms(p: float, stencil: Stencil, sizes: Array) -> Array:
         total = fold(SUM, stencil.size, lambda n: _power(taps(n) / _as_divisor(largest), p))
         return largest * _power(total, 1 / p)
 
-    return unfused(scaled_by_the_largest, stencil, sizes)
+    return apart(stencil.on_cpu, scaled_by_the_largest, stencil, sizes)
 
 
 @_norms.defjvp
@@ -135,11 +141,12 @@ def _norms_tangent(p: float, primals: Any, tangents: Any) -> tuple[Array, Array]
 
     def pull(cotangent: Array, stencil: Stencil, sizes: Array, norms: Array) -> Array:
         def term(tap: Array, cotangent: Array, norm: Array, size: Array) -> Array:
-            return jnp.where((tap >= 0) & (norm != 0), cotangent * slope(size, norm), 0)
+            # A long window's parts include some that nothing uses, whose NaN must stay there.
+            counts = (tap >= 0) & (norm != 0) & (cotangent != 0)
+            return jnp.where(counts, cotangent * slope(size, norm), 0)
 
-        # A long window's parts include some that nothing uses, whose NaN must stay there.
-        norms = jnp.where(cotangent == 0, 0, norms)
         return stencil.spread(term, (cotangent, norms), (sizes,))
 
     norms = _norms(p, *primals)
-    return norms, linear(push, functools.partial(unfused, pull), tangents[1], *primals, norms)
+    transposed = functools.partial(apart, True, pull) if primals[0].on_cpu else pull
+    return norms, linear(push, transposed, tangents[1], *primals, norms)

@@ -9,19 +9,22 @@ b - lag, for a few lags. With windows of 3 and a stride of 2, the lags are 0 and
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tilepool.arrays import MOST_UNROLLED, SUM, Index, along, fold, has_long_rows
+from tilepool.arrays import MOST_UNROLLED, SUM, Index, along, fold
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
-from tilepool.xla.fusion import unfused
+from tilepool.pooling.taps import has_long_rows
+from tilepool.xla.fusion import in_a_branch
 
 # term(tap, *arrays): what an input gets from one window, in which it is tap number `tap`.
 # That number is -1 where no such window exists, and the term must then be zero.
@@ -123,7 +126,11 @@ def _tap_numbers(axes: Sequence[_Blocks], lags: Sequence[Index], rank: int) -> A
 
 
 def spread_evenly(
-    windows: Sequence[Windows], term: Term, per_window: Sequence[Array], per_input: Sequence[Array]
+    windows: Sequence[Windows],
+    on_cpu: bool,
+    term: Term,
+    per_window: Sequence[Array],
+    per_input: Sequence[Array],
 ) -> Array:
     """Sum `term` over the windows that hold each input."""
     axes = [_Blocks(w, w.axis + 1 + i) for i, w in enumerate(windows)]
@@ -137,11 +144,13 @@ def spread_evenly(
 
     terms = math.prod(blocks.lag_count for blocks in axes)
     looped = terms > MOST_UNROLLED
-    scalar = windows[-1].stride == 1 and not has_long_rows(per_window[0], windows[-1].axis)
-    roomy = looped or (len(per_window) > 1 and terms > (1 if scalar else _MOST_FUSED_PADS))
+    scalar = windows[-1].stride == 1 and not has_long_rows(per_window[0].shape, windows[-1].axis)
+    has_many_pads = len(per_window) > 1 and terms > (1 if scalar else _MOST_FUSED_PADS)
+    roomy = looped or (on_cpu and has_many_pads)
     if roomy:
         room = [blocks.room for blocks in axes]
-        per_window = unfused(lambda ys: [_padded(y, room) for y in ys], list(per_window))
+        pad = functools.partial(jax.tree.map, lambda y: _padded(y, room))
+        per_window = in_a_branch(pad, list(per_window)) if on_cpu else pad(list(per_window))
 
     def delayed(y: Array, lags: Sequence[Index]) -> Array:
         for blocks, lag in zip(axes, lags, strict=True):

@@ -1,25 +1,26 @@
 """The unit of every pooling kernel: one pass over an array, and its way back.
 
 A stencil reads the taps of its windows, reduces them, and spreads per-window values back over the
-inputs. Pooling is a chain of stencils, most often one per axis.
+inputs. It knows whether it runs `on_cpu`, which decides how it reads but not what it gives.
 """
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tilepool.arrays import SUM, Index, Monoid, along, fold, take, take_rows
-from tilepool.geometry.clipping import clipped, is_sparse, trimmed
+from tilepool.arrays import SUM, Index, Monoid, along, fold, take
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
 from tilepool.pooling.spreading import Term, spread_evenly, tap_dtype
-from tilepool.xla.fusion import unfused
+from tilepool.pooling.taps import gathered, padding_read, strided
+from tilepool.xla.fusion import apart
 
 _LONGEST_FOLDED = 4096
 
@@ -27,9 +28,10 @@ _LONGEST_FOLDED = 4096
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Regular:
-    """Evenly spaced windows along one axis, or small complete ones along several."""
+    """Evenly spaced windows along one axis, or small ones along several."""
 
     windows: tuple[Windows, ...]
+    on_cpu: bool
 
     @property
     def size(self) -> int:
@@ -39,50 +41,84 @@ class Regular:
     def overlaps(self) -> bool:
         return any(w.stride < w.extent and w.count > 1 for w in self.windows)
 
-    def tap(self, x: Array, number: Any) -> tuple[Array, Any]:
+    @property
+    def is_joint(self) -> bool:
+        """Whether it has several axes, and so is the only stencil of its pooling."""
+        return len(self.windows) > 1
+
+    def over(self, w: Windows) -> "Regular":
+        return Regular((w,), self.on_cpu)
+
+    def tap(self, x: Array, number: Index) -> tuple[Array, Array | bool]:
         """Tap `number` of every window, and where it lies inside the input."""
-        inside: Any = True
+        taps: dict[Windows, Any] = {}
+        rest = number
         for w in reversed(self.windows):
-            number, tap = divmod(number, w.size)
-            first = w.start + tap * w.dilation
-            last = first + (w.count - 1) * w.stride
-            if isinstance(first, int) and first >= 0 and last < w.length:
-                x = lax.slice_in_dim(x, first, last + 1, w.stride, w.axis)
-            else:
-                # A clamped gather fuses better than slices of a padded array.
-                positions = first + w.stride * jnp.arange(w.count)
-                x = take_rows(x, positions, w.axis)
-                inside &= along(w.axis, x.ndim, (positions >= 0) & (positions < w.length))
-        return x, inside
+            rest, taps[w] = divmod(rest, w.size)
+        if isinstance(number, int):
+            is_inside = all(padding_read(w, tap) == (0, 0) for w, tap in taps.items())
+            # On a CPU, a clamped gather fuses better than slices of a padded array.
+            if is_inside or not self.on_cpu:
+                return strided(x, taps), is_inside or strided(jnp.ones_like(x, bool), taps)
+        positions = {w: w.starts(jnp.arange(w.count)) + t * w.dilation for w, t in taps.items()}
+        masks = (along(w.axis, x.ndim, (p >= 0) & (p < w.length)) for w, p in positions.items())
+        values = gathered(x, {w.axis: own for w, own in positions.items()}, self.on_cpu)
+        return values, functools.reduce(jnp.logical_and, masks)
 
     def reduce(self, x: Array, monoid: Monoid) -> Array:
-        def reduce_window(x: Array, combine: Any = monoid.combine) -> Array:
-            rows = [(1, 1, (0, 0), 1)] * x.ndim
-            for w in self.windows:
-                rows[w.axis] = (w.size, w.stride, (-w.start, w.stop - w.length), w.dilation)
-            sizes, strides, padding, dilation = zip(*rows, strict=True)
-            identity = monoid.identity(x.dtype)
-            return lax.reduce_window(x, identity, combine, sizes, strides, padding, None, dilation)
-
-        def on_cpu(x: Array) -> Array:
-            if len(self.windows) > 1:
-                return fold(monoid, self.size, lambda number: self.tap(x, number)[0])
-            return reduce_window(x, monoid.spelled_out)
-
         if self.size == 1:
             # XLA takes a window of one element for a copy, and aborts if its padding crops.
             return tap_or_identity(monoid, self, x, 0)
-        if any(w.stride < w.size and w.count > 1 for w in self.windows):
-            return reduce_window(x)
-        return lax.platform_dependent(x, cpu=on_cpu, default=reduce_window)
+        touches = any(w.stride < w.size and w.count > 1 for w in self.windows)
+        if not self.on_cpu or (touches and not self.is_joint):
+            return self._reduce_window(x, monoid, monoid.combine)
+        if not self.is_joint:
+            return self._reduce_window(x, monoid, monoid.spelled_out)
+        if not touches:
+            return self.folded(x, monoid)
+        for w in reversed(self.windows):
+            x = self.over(w).reduce(x, monoid)
+        return x
+
+    def folded(self, x: Array, monoid: Monoid) -> Array:
+        """`reduce`, in a form that XLA can fuse with other reads of the taps."""
+        return fold(monoid, self.size, functools.partial(tap_or_identity, monoid, self, x))
+
+    def _reduce_window(self, x: Array, monoid: Monoid, combine: Callable[..., Array]) -> Array:
+        rows = [(1, 1, (0, 0), 1)] * x.ndim
+        for w in self.windows:
+            rows[w.axis] = (w.size, w.stride, (-w.start, w.stop - w.length), w.dilation)
+        sizes, strides, padding, dilation = zip(*rows, strict=True)
+        identity = monoid.identity(x.dtype)
+        return lax.reduce_window(x, identity, combine, sizes, strides, padding, None, dilation)
 
     def spread(self, term: Term, per_window: Sequence[Array], per_input: Sequence[Array]) -> Array:
         """Sum `term` over the windows that hold each input."""
-        return spread_evenly(self.windows, term, per_window, per_input)
+        if self.on_cpu and self.is_joint and self.overlaps:
+            return self._spread_by_rows(term, per_window, per_input)
+        return spread_evenly(self.windows, self.on_cpu, term, per_window, per_input)
+
+    def _spread_by_rows(
+        self, term: Term, per_window: Sequence[Array], per_input: Sequence[Array]
+    ) -> Array:
+        """Each input gathers the rows of the last window over it, and of those before."""
+        rank, terms = per_window[0].ndim, []
+        for lags in itertools.product(*(range(ceil_div(w.extent, w.stride)) for w in self.windows)):
+            number, held, chosen = jnp.int32(0), jnp.bool_(True), {}
+            for w, lag in zip(self.windows, lags, strict=True):
+                positions = jnp.arange(w.length, dtype=jnp.int32) - w.start
+                window = chosen[w.axis] = positions // w.stride - lag
+                tap, rest = jnp.divmod(positions - window * w.stride, w.dilation)
+                exists = (window >= 0) & (window < w.count) & (tap < w.size) & (rest == 0)
+                number = number * w.size + along(w.axis, rank, tap)
+                held &= along(w.axis, rank, exists)
+            rows = (gathered(y, chosen, on_cpu=True) for y in per_window)
+            terms.append(term(jnp.where(held, number, -1), *rows, *per_input))
+        return functools.reduce(jnp.add, terms)
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
+def _static(**options: Any) -> Any:
+    return dataclasses.field(metadata={"static": True}, **options)
 
 
 @jax.tree_util.register_dataclass
@@ -99,86 +135,51 @@ class Listed:
     length: int = _static()
     size: int = _static()  # The most taps in a window.
     depth: int = _static()  # The most windows over one position.
-    dilation: int = dataclasses.field(default=1, metadata={"static": True})
+    on_cpu: bool = _static()
+    dilation: int = _static(default=1)
     overlaps: ClassVar[bool] = True
+    is_joint: ClassVar[bool] = False
 
-    def tap(self, x: Array, number: Any) -> tuple[Array, Any]:
+    def tap(self, x: Array, number: Index) -> tuple[Array, Array | bool]:
         positions = self.starts + number * self.dilation
         inside = (positions >= 0) & (positions < jnp.minimum(self.stops, self.length))
-        return take_rows(x, positions, self.axis), along(self.axis, x.ndim, inside)
+        return gathered(x, {self.axis: positions}, self.on_cpu), along(self.axis, x.ndim, inside)
 
     def reduce(self, x: Array, monoid: Monoid) -> Array:
-        def reduce(stencil: Listed, x: Array) -> Array:
-            return fold(monoid, self.size, functools.partial(tap_or_identity, monoid, stencil, x))
+        return apart(self.on_cpu, lambda stencil, x: stencil.folded(x, monoid), self, x)
 
-        return unfused(reduce, self, x)
+    def folded(self, x: Array, monoid: Monoid) -> Array:
+        return fold(monoid, self.size, functools.partial(tap_or_identity, monoid, self, x))
 
     def spread(self, term: Term, per_window: Sequence[Array], per_input: Sequence[Array]) -> Array:
         positions = jnp.arange(self.length)
         try_all = self.depth >= len(self.starts)
-        first = jnp.zeros_like(positions)
-        if not try_all:
-            # Stops rise, so counting those up to a position finds the first window over it.
-            # XLA would count while it compiles, which for a long axis takes it seconds.
-            is_short = self.length <= _LONGEST_FOLDED
-            stops = self.stops if is_short else lax.optimization_barrier(self.stops)
-            first = first.at[stops].add(1, mode="drop").cumsum()
+        first = jnp.zeros_like(positions) if try_all else self._first_over_each_position()
 
-        def from_window(lag: Any) -> Array:
+        def from_window(lag: Index) -> Array:
             window = first + lag
             tap, rest = jnp.divmod(positions - take(self.starts, window, 0), self.dilation)
             held = (window < len(self.starts)) & (tap >= 0) & (rest == 0)
             if try_all:
                 held &= positions < take(self.stops, window, 0)
             taps = jnp.where(held, tap, -1).astype(tap_dtype(self.size))
-            moved = [take_rows(y, window, self.axis) for y in per_window]
+            moved = [gathered(y, {self.axis: window}, self.on_cpu) for y in per_window]
             return term(along(self.axis, moved[0].ndim, taps), *moved, *per_input)
 
         return fold(SUM, self.depth, from_window)
 
+    def _first_over_each_position(self) -> Array:
+        """Stops rise, so it is the number of those up to the position."""
+        # XLA would count while it compiles, which for a long axis takes it seconds.
+        is_short = self.length <= _LONGEST_FOLDED
+        stops = self.stops if is_short else lax.optimization_barrier(self.stops)
+        return jnp.zeros(self.length, int).at[stops].add(1, mode="drop").cumsum()
+
 
 Stencil: TypeAlias = Regular | Listed
-_MOST_JOINT_TAPS = 27
-_MOST_SHIFTED_OVERLAP = 8
 
 
 def tap_or_identity(monoid: Monoid, stencil: Stencil, x: Array, number: Index) -> Array:
     """Tap `number` of every window, with the monoid's identity for padding."""
     values, inside = stencil.tap(x, number)
-    return jnp.where(inside, values, monoid.identity(x.dtype))
-
-
-def stencils_for(windows: Sequence[Windows]) -> list[Stencil]:
-    """Stencils that apply `windows`: last axis first, so that ties resolve in row-major order."""
-    windows = [w for w in map(trimmed, windows) if (w.size, w.start, w.count) != (1, 0, w.length)]
-    joint = Regular(tuple(windows))
-    apart = all(w.complete and w.extent <= w.stride and not w.shift for w in windows)
-    if windows and apart and joint.size <= _MOST_JOINT_TAPS:
-        return [joint]
-    return [stencil for w in reversed(windows) for stencil in _stencils_along(w)]
-
-
-def _stencils_along(w: Windows) -> list[Stencil]:
-    if is_sparse(w):
-        held = clipped(w)
-        firsts, stops = jnp.asarray(held.firsts), jnp.asarray(held.stops)
-        return [Listed(firsts, stops, w.axis, w.length, held.size, w.count, held.dilation)]
-    if not w.shift:
-        return [Regular((w,))]
-    starts = w.starts(jnp.arange(w.count))
-    depth = min(w.count, ceil_div(w.extent, w.stride) + 1)
-    if depth <= _MOST_SHIFTED_OVERLAP or w.length < w.dilation:
-        return [Listed(starts, starts + w.extent, w.axis, w.length, w.size, depth, w.dilation)]
-    # Long windows are cheapest at every position, from which the wanted ones are picked.
-    count = w.stop - w.extent - w.start + 1
-    dense = dataclasses.replace(w, stride=1, count=count, shift=0)
-    return [Regular((dense,)), Listed(starts - w.start, starts - w.start + 1, w.axis, count, 1, 1)]
-
-
-def long_windows(stencil: Stencil, most_overlap: int) -> Windows | None:
-    """The stencil's windows, if more than `most_overlap` of them lie over one position."""
-    if isinstance(stencil, Regular):
-        w = stencil.windows[0]
-        if w.size > most_overlap * w.stride:
-            return w
-    return None
+    return values if inside is True else jnp.where(inside, values, monoid.identity(x.dtype))

@@ -14,7 +14,7 @@ from tilepool.arrays import narrowed, widened
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.shapes import resized
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.pooling.choosing import Taps, chosen
+from tilepool.pooling.choosing import Taps, chosen, narrow_numbers
 from tilepool.pooling.entry import as_mask, as_real, pooled, readable
 from tilepool.pooling.slopes import square
 from tilepool.pooling.sums import window_sums
@@ -86,4 +86,4 @@ def _drawn_taps(windows: Sequence[Windows], x: Array, draws: Array) -> Array:
         wins = ((tap > 0) & (before < threshold)) | ((tap != tap) & (before == before))
         return jnp.where(wins, number, drawn), before + jnp.maximum(tap, 0)
 
-    return taps.scan(visit, (taps.full(-1, np.int32), zeros))[0]
+    return narrow_numbers(windows, taps.scan(visit, (taps.full(-1, np.int32), zeros))[0])

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import TypeAlias
 
 import jax
@@ -15,11 +14,13 @@ from tilepool.arrays import MAX, SUM, Monoid, along, narrowed, widened
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.link import ceil_div
+from tilepool.geometry.shapes import Shape
 from tilepool.geometry.windows import Windows
 from tilepool.graph.calls import being_read
 from tilepool.graph.pooling import reduce_bins, reduce_taps
+from tilepool.pooling.chains import on_each_backend, stencils_for
 from tilepool.pooling.entry import as_array, as_real
-from tilepool.pooling.stencils import Listed, Stencil, stencils_for
+from tilepool.pooling.stencils import Listed, Stencil
 from tilepool.pooling.totals import sums
 from tilepool.pooling.winners import extremes
 
@@ -40,14 +41,14 @@ def _bins(n: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     return edges[:-1] // count, ceil_div(edges[1:], count)
 
 
-def _adaptive_stencils(shape: Sequence[int], counts: Counts) -> list[Stencil]:
+def _adaptive_stencils(shape: Shape, counts: Counts, on_cpu: bool) -> list[Stencil]:
     even = [
         Windows(axis, shape[axis], shape[axis] // m, shape[axis] // m, 1, 0, m)
         for axis, m in counts
         if shape[axis] % m == 0
     ]
     if len(even) == len(counts):
-        return stencils_for(even)
+        return stencils_for(even, shape, on_cpu)
     stencils: list[Stencil] = []
     for axis, m in reversed(counts):
         n, (starts, stops) = shape[axis], _bins(shape[axis], m)
@@ -55,8 +56,14 @@ def _adaptive_stencils(shape: Sequence[int], counts: Counts) -> list[Stencil]:
             np.searchsorted(starts, starts, "right") - np.searchsorted(stops, starts, "right")
         ).max()
         size = (stops - starts).max()
-        listed = Listed(jnp.asarray(starts), jnp.asarray(stops), axis, n, int(size), int(depth))
-        stencils += stencils_for([w for w in even if w.axis == axis]) if n % m == 0 else [listed]
+        listed = Listed(
+            jnp.asarray(starts), jnp.asarray(stops), axis, n, int(size), int(depth), on_cpu
+        )
+        stencils += (
+            stencils_for([w for w in even if w.axis == axis], shape, on_cpu)
+            if n % m == 0
+            else [listed]
+        )
     return stencils
 
 
@@ -87,7 +94,7 @@ def _adaptive_mean(counts: Counts, x: Array) -> Array:
     total = (
         _in_plain_bins(SUM, y, counts)
         if being_read.value
-        else sums(y, _adaptive_stencils(y.shape, counts))
+        else on_each_backend(lambda on_cpu: sums(y, _adaptive_stencils(y.shape, counts, on_cpu)))
     )
     return narrowed(total / sizes, x)
 
@@ -114,7 +121,8 @@ def adaptive_max_pool(x: ArrayLike, output_shape: Ints, *, axes: Ints | None = N
 def _adaptive_max(counts: Counts, x: Array) -> Array:
     if being_read.value:
         return _in_plain_bins(MAX, x, counts)
-    return extremes(MAX, x, None, _adaptive_stencils(x.shape, counts))
+    stencils = functools.partial(_adaptive_stencils, x.shape, counts)
+    return on_each_backend(lambda on_cpu: extremes(MAX, x, None, stencils(on_cpu)))
 
 
 def fractional_max_pool(
@@ -168,5 +176,7 @@ def _fractional_max(rows: tuple[tuple[int, int, int], ...], x: Array, key: Array
             )
         else:
             depth = min(m, ceil_div(k, max(1, (n - k) // int(gap))))
-            stencils.append(Listed(starts, starts + k, axis, n, k, depth))
-    return extremes(MAX, x, None, stencils) if stencils else x
+            stencils.append(functools.partial(Listed, starts, starts + k, axis, n, k, depth))
+    if not stencils:
+        return x
+    return on_each_backend(lambda cpu: extremes(MAX, x, None, [make(cpu) for make in stencils]))

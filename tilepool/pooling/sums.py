@@ -14,8 +14,8 @@ from tilepool.geometry.arguments import Ints
 from tilepool.geometry.clipping import clipped, is_sparse, trimmed
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Padding, Windows, lay_windows
+from tilepool.pooling.chains import with_stencils
 from tilepool.pooling.entry import as_array, as_mask, pooled_by_monoid, presence, readable
-from tilepool.pooling.stencils import stencils_for
 from tilepool.pooling.totals import sums
 
 
@@ -76,7 +76,7 @@ def window_sums(x: Array, windows: Sequence[Windows], mask: Array | None = None)
 
 
 def _sums(windows: Sequence[Windows], _: Monoid, x: Array) -> Array:
-    return sums(readable(x, windows), stencils_for(windows))
+    return with_stencils(windows, x.shape, functools.partial(sums, readable(x, windows)))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -9,8 +9,9 @@ from jax import Array
 
 from tilepool.arrays import SUM
 from tilepool.geometry.windows import Windows
-from tilepool.pooling.stencils import Regular, Stencil, long_windows
-from tilepool.xla.fusion import unfused
+from tilepool.pooling.chains import long_windows
+from tilepool.pooling.stencils import Regular, Stencil
+from tilepool.xla.fusion import apart
 from tilepool.xla.linear import linear
 
 _MOST_OVERLAP = 16
@@ -35,10 +36,12 @@ def accumulate(
             continue
         size = math.isqrt(w.size // w.stride) * w.stride
         parts, rest = divmod(w.size, size)
-        y = accumulate(x, [Regular((v,)) for v in w.nested(size, parts, size)], reduce, join)
+        y = accumulate(
+            x, [Regular((v,), stencil.on_cpu) for v in w.nested(size, parts, size)], reduce, join
+        )
         tail = dataclasses.replace(w, size=rest, start=w.start + parts * size * w.dilation)
         if rest and tail.start < w.length:
-            y = join(y, accumulate(x, [Regular((tail,))], reduce, join))
+            y = join(y, accumulate(x, [Regular((tail,), stencil.on_cpu)], reduce, join))
         x = y
     return x
 
@@ -54,8 +57,10 @@ def _share(cotangent: Array, stencil: Stencil) -> Array:
     if (w := long_windows(stencil, _MOST_SPREAD)) and w.stride == 1:
         # Each input sums the windows over it, which is a pooling too.
         mirrored = Windows(w.axis, w.count, w.size, 1, w.dilation, 1 - w.extent - w.start, w.length)
-        return _add_up(cotangent, Regular((mirrored,)))
-    return unfused(to_every_tap, cotangent, stencil)
+        return _add_up(cotangent, Regular((mirrored,), stencil.on_cpu))
+    if stencil.is_joint and not stencil.on_cpu:  # It can fuse with whatever follows.
+        return to_every_tap(cotangent, stencil)
+    return apart(stencil.on_cpu, to_every_tap, cotangent, stencil)
 
 
 def sums(x: Array, stencils: Sequence[Stencil]) -> Array:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -24,6 +23,7 @@ from tilepool.geometry.windows import Windows
 from tilepool.graph.calls import being_read
 from tilepool.loop.frames import Span, look_up
 from tilepool.loop.passes import Canvas, Part, Pass, Write
+from tilepool.pooling.chains import on_each_backend
 from tilepool.pooling.entry import presence, readable
 
 # Unfolded elements per block: what a CPU's cache holds, and what keeps an accelerator busy.
@@ -32,13 +32,13 @@ _BLOCK = 2**23
 _MOST_TAPS_PER_ELEMENT = 16
 
 
-def _block_shape(shape: Sequence[Any], windows: Sequence[Windows]) -> list[int]:
+def _block_shape(shape: Sequence[Any], windows: Sequence[Windows], on_cpu: bool) -> list[int]:
     """Windows per block along each pooled axis. The last stays long, for vector instructions."""
     pooled = {w.axis for w in windows}
     others = math.prod(
         n for axis, n in enumerate(shape) if axis not in pooled and isinstance(n, int)
     )
-    budget = _BLOCK_ON_CPU if jax.default_backend() == "cpu" else _BLOCK
+    budget = _BLOCK_ON_CPU if on_cpu else _BLOCK
     room = budget // max(1, others * math.prod(w.size for w in windows))
     block = []
     for w in reversed(windows):
@@ -144,12 +144,27 @@ def reduce_unfolded(
     """
     _refuse_vast_padding(windows)
     windows = [without_idle_steps(w) for w in windows]
+    in_blocks = functools.partial(_in_blocks, reduce, windows, x, mask)
+    # Exact tiling must see what the reducer does, and has its own tiles in place of blocks.
+    if being_read.value:
+        return in_blocks([w.count for w in windows])
+    blocks = {on_cpu: _block_shape(x.shape, windows, on_cpu) for on_cpu in (True, False)}
+    if blocks[True] == blocks[False]:
+        return in_blocks(blocks[True])
+    return on_each_backend(lambda on_cpu: in_blocks(blocks[on_cpu]))
+
+
+def _in_blocks(
+    reduce: Callable[..., Array],
+    windows: Sequence[Windows],
+    x: Array,
+    mask: Array | None,
+    block: Sequence[int],
+) -> Array:
     present = presence(mask, x, windows)
     # An element's gradient is a sum over its windows, which needs 32 bits.
     values = widened(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
     operands = [readable(values, windows)] + ([] if present is None else [present])
-    # Exact tiling must see what the reducer does, and has its own tiles in place of blocks.
-    block = [w.count for w in windows] if being_read.value else _block_shape(x.shape, windows)
     axes = [
         (_ClippedRuns if is_mostly_padding(w) else _Runs)(w, size)
         for w, size in zip(windows, block, strict=True)

@@ -1,22 +1,25 @@
 """The kernel of max and min pooling: who wins each window, and the gradient that follows."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from tilepool.arrays import MAX, MIN, SUM, Monoid, fold, widened
+from tilepool.arrays import MAX, MIN, SUM, Index, Monoid, fold, widened
 from tilepool.graph.calls import being_read
+from tilepool.pooling.chains import long_windows
 from tilepool.pooling.spreading import tap_dtype
-from tilepool.pooling.stencils import Regular, Stencil, long_windows
-from tilepool.xla.fusion import unfused
+from tilepool.pooling.stencils import Regular, Stencil
+from tilepool.xla.fusion import apart
 from tilepool.xla.linear import linear
 
 # Each stencil with its offsets: the number of the winning tap, or `size` in an empty window.
 Trail: TypeAlias = Sequence[tuple[Stencil, Array]]
-_MOST_OVERLAP = 7
+_MOST_OVERLAP_ON_CPU, _MOST_OVERLAP = 7, 16
 _TAPS_PER_LEVEL = 5
 
 
@@ -47,69 +50,63 @@ def _shortened(stencil: Stencil) -> list[Stencil]:
 
     The parts may overlap. They are in order, so the first maximum still wins.
     """
-    w = long_windows(stencil, _MOST_OVERLAP)
+    w = long_windows(stencil, _MOST_OVERLAP_ON_CPU if stencil.on_cpu else _MOST_OVERLAP)
     # Taps that step over the whole input leave empty parts, which must never win.
     if w is None or w.length < w.dilation:
         return [stencil]
     taps = min(_TAPS_PER_LEVEL, round((w.size // w.stride) ** 0.5))
     spacing = w.size // taps // w.stride * w.stride
     inner, outer = w.nested(w.size - (taps - 1) * spacing, taps, spacing)
-    return [*_shortened(Regular((inner,))), Regular((outer,))]
+    return [*_shortened(Regular((inner,), stencil.on_cpu)), Regular((outer,), stencil.on_cpu)]
 
 
-def _in_native_floats(fn: Callable[[Array], tuple[Array, Any]], x: Array) -> tuple[Array, Any]:
+def _in_native_floats(x: Array, stencils: Sequence[Stencil]) -> Array:
     """A CPU would widen and round a half-precision value at every comparison. Once is enough."""
-
-    def in_float32(x: Array) -> tuple[Array, Any]:
-        y, rest = fn(widened(x))
-        return y.astype(x.dtype), rest
-
-    if x.dtype.itemsize == 2 and jnp.issubdtype(x.dtype, jnp.floating):
-        return jax.lax.platform_dependent(x, cpu=in_float32, default=fn)
-    return fn(x)
+    is_half = x.dtype.itemsize == 2 and jnp.issubdtype(x.dtype, jnp.floating)
+    return widened(x) if is_half and any(stencil.on_cpu for stencil in stencils) else x
 
 
 def _values(monoid: Monoid, x: Array, present: Array | None, stencils: Sequence[Stencil]) -> Array:
-    def reduce(x: Array) -> tuple[Array, None]:
-        for stencil in stencils:
-            x = stencil.reduce(x, monoid)
-        return x, None
+    y = _in_native_floats(x, stencils)
+    for stencil in stencils:
+        y = stencil.reduce(y, monoid)
+    return y.astype(x.dtype)
 
-    return _in_native_floats(reduce, x)[0]
+
+def _search(
+    monoid: Monoid, stencil: Stencil, x: Array, present: Array | None
+) -> tuple[Array, Array]:
+    """Each window's extreme, and the number of the first tap that has it."""
+    # A GPU finds both in one kernel.
+    extreme = stencil.reduce(x, monoid) if stencil.on_cpu else stencil.folded(x, monoid)
+
+    def number_if_extreme(number: Index) -> Array:
+        values, inside = stencil.tap(x, number)
+        wins = ((values == extreme) | (values != values)) & inside
+        if present is not None:
+            wins &= stencil.tap(present, number)[0]
+        return jnp.where(wins, jnp.asarray(number, np.int32), np.int32(stencil.size))
+
+    return extreme, fold(MIN, stencil.size, number_if_extreme).astype(tap_dtype(stencil.size))
 
 
 def _values_and_trail(
     monoid: Monoid, x: Array, present: Array | None, stencils: Sequence[Stencil]
 ) -> tuple[Array, Trail]:
-    def search(stencil: Stencil, x: Array, present: Array | None) -> tuple[Array, Array]:
-        extreme, dtype = stencil.reduce(x, monoid), tap_dtype(stencil.size)
-
-        def number_if_extreme(number: Any) -> Array:
-            values, inside = stencil.tap(x, number)
-            wins = ((values == extreme) | (values != values)) & inside
-            if present is not None:
-                wins &= stencil.tap(present, number)[0]
-            return jnp.where(wins, jnp.asarray(number, dtype), dtype.type(stencil.size))
-
-        return extreme, fold(MIN, stencil.size, number_if_extreme)
-
-    def search_all(y: Array) -> tuple[Array, Trail]:
-        trail, left = [], present
-        for stencil in stencils:
-            y, offsets = unfused(search, stencil, y, left)
-            left = None if left is None else offsets < stencil.size
-            trail.append((stencil, offsets))
-        return y, trail
-
-    y, trail = _in_native_floats(search_all, jax.lax.stop_gradient(x))
-    return _at_winners(y, x, trail), trail
+    y, trail = _in_native_floats(jax.lax.stop_gradient(x), stencils), []
+    for stencil in stencils:
+        y, offsets = apart(stencil.on_cpu, functools.partial(_search, monoid), stencil, y, present)
+        present = None if present is None else offsets < stencil.size
+        trail.append((stencil, offsets))
+    return _at_winners(y.astype(x.dtype), x, trail), trail
 
 
-def _if_equal(offsets: Array, tap: Any, values: Array, padded: bool) -> Array:
+def _if_equal(stencil: Stencil, offsets: Array, tap: Array, values: Array) -> Array:
     """`where(offsets == tap, values, 0)`, which a CPU would run as a branch that it mispredicts."""
-    if offsets.dtype != jnp.int8 or being_read.value:  # Bit tricks have no derivative.
-        return jnp.where(offsets == tap, values, 0)
-    if padded:
+    # Bit tricks have no derivative.
+    if not stencil.on_cpu or offsets.dtype != jnp.int8 or being_read.value:
+        return jnp.where(offsets == tap.astype(offsets.dtype), values, 0)
+    if stencil.overlaps and not stencil.is_joint:
         return jnp.where(offsets.astype(values.dtype) == tap.astype(values.dtype), values, 0)
     bits = jnp.dtype(f"int{8 * values.dtype.itemsize}")
     equal = jnp.maximum(0, 1 - abs(offsets.astype(bits) - tap.astype(bits)))
@@ -121,13 +118,13 @@ def _route(cotangent: Array, trail: Trail) -> Array:
 
     def step(stencil: Stencil, offsets: Array, gradient: Array) -> Array:
         def if_winner(tap: Array, gradient: Array, offsets: Array) -> Array:
-            return _if_equal(offsets, tap, widened(gradient), stencil.overlaps)
+            return _if_equal(stencil, offsets, tap, widened(gradient))
 
         return stencil.spread(if_winner, (gradient, offsets), ())
 
     gradient = cotangent
     for stencil, offsets in reversed(trail[1:]):
-        gradient = unfused(step, stencil, offsets, gradient)
+        gradient = apart(stencil.on_cpu, step, stencil, offsets, gradient)
     for stencil, offsets in trail[:1]:
         # The last step is left free to fuse with whatever takes the gradient next.
         gradient = step(stencil, offsets, gradient)
@@ -138,7 +135,7 @@ def _follow(x: Array, trail: Trail) -> Array:
     """Read `x` at each window's winner: the transpose of `_route`."""
 
     def step(stencil: Stencil, offsets: Array, x: Array) -> Array:
-        def if_winner(number: Any) -> Array:
+        def if_winner(number: Index) -> Array:
             return jnp.where(
                 offsets == jnp.asarray(number, offsets.dtype), stencil.tap(x, number)[0], 0
             )
@@ -146,7 +143,7 @@ def _follow(x: Array, trail: Trail) -> Array:
         return fold(SUM, stencil.size, if_winner)
 
     for stencil, offsets in trail:
-        x = unfused(step, stencil, offsets, x)
+        x = apart(stencil.on_cpu, step, stencil, offsets, x)
     return x
 
 

@@ -63,6 +63,17 @@ def unfused(fn: Callable[..., T], *args: Any) -> T:
     )
 
 
+def apart(on_cpu: bool, fn: Callable[..., T], *args: Any) -> T:
+    """`unfused`, for a known backend. A GPU's compiler may still fuse what makes the arguments."""
+    return in_a_branch(fn, *args) if on_cpu else barrier(fn(*args))
+
+
+def apart_on_cpu(fn: Callable[..., T], *args: Any) -> T:
+    """`unfused`, where other backends do better without."""
+    jitted = jax.jit(fn, inline=True)
+    return lax.platform_dependent(*args, cpu=functools.partial(in_a_branch, jitted), default=jitted)
+
+
 _stored_p = Primitive("tilepool_stored")
 
 

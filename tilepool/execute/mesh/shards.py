@@ -143,6 +143,8 @@ class Split:
         devices = range(self._devices + 1)
         bounds = np.array([owners.searchsorted(devices) for owners in self._owners])
         rows = lax.dynamic_slice_in_dim(bounds.astype(np.int32), lax.axis_index(name), 2, 1)
+        most_rows = zip(routes, np.diff(bounds).max(1).tolist(), strict=True)
+        routes = [dataclasses.replace(route, most_rows=most) for route, most in most_rows]
         pairs = zip(inputs, self.reads, strict=True)
         operands = [_with_margins(x, shard, name) if shard else [x] for x, shard in pairs]
         shapes = _joined(self._canvas_shapes)

@@ -1,0 +1,85 @@
+"""Turns windows into a chain of stencils: one for all axes if they are small, or else one each."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax.numpy as jnp
+from jax import lax
+
+from tilepool.geometry.clipping import Clipped, clipped, is_sparse, trimmed
+from tilepool.geometry.link import ceil_div
+from tilepool.geometry.shapes import Shape
+from tilepool.geometry.windows import Windows
+from tilepool.pooling.stencils import Listed, Regular, Stencil
+from tilepool.pooling.taps import has_long_rows
+
+T = TypeVar("T")
+_MOST_JOINT_TAPS = 27
+_MOST_JOINT_ROWS = 9  # Of overlapping windows, on a CPU.
+_MOST_SHIFTED_OVERLAP = 8
+
+
+def on_each_backend(kernel: Callable[[bool], T]) -> T:
+    """`kernel(on_cpu)`. Both are traced, and the one for the device is chosen when lowering."""
+    cpu, default = (functools.partial(kernel, on_cpu) for on_cpu in (True, False))
+    return lax.platform_dependent(cpu=cpu, default=default)
+
+
+def with_stencils(
+    windows: Sequence[Windows], shape: Shape, kernel: Callable[[list[Stencil]], T]
+) -> T:
+    return on_each_backend(lambda on_cpu: kernel(stencils_for(windows, shape, on_cpu)))
+
+
+def stencils_for(windows: Sequence[Windows], shape: Shape, on_cpu: bool) -> list[Stencil]:
+    """For an input of `shape`. The last axis is first, so that ties resolve in row-major order."""
+    windows = [w for w in map(trimmed, windows) if (w.size, w.start, w.count) != (1, 0, w.length)]
+    if windows and _go_together(windows, shape, on_cpu):
+        return [Regular(tuple(windows), on_cpu)]
+    return [stencil for w in reversed(windows) for stencil in _stencils_along(w, on_cpu)]
+
+
+def _go_together(windows: Sequence[Windows], shape: Shape, on_cpu: bool) -> bool:
+    """One pass moves fewer bytes than one for each axis, but it reads more taps."""
+    taps = math.prod(w.size for w in windows)
+    if taps > _MOST_JOINT_TAPS or any(w.shift or is_sparse(w) for w in windows):
+        return False
+    if not on_cpu or all(w.complete and w.extent <= w.stride for w in windows):
+        return True
+    are_neighbours = windows[-1].axis - windows[0].axis == len(windows) - 1
+    rows = math.prod(ceil_div(w.extent, w.stride) for w in windows)
+    return are_neighbours and has_long_rows(shape, windows[-1].axis) and rows <= _MOST_JOINT_ROWS
+
+
+def _stencils_along(w: Windows, on_cpu: bool) -> list[Stencil]:
+    if is_sparse(w):
+        return [listed(clipped(w), on_cpu)]
+    if not w.shift:
+        return [Regular((w,), on_cpu)]
+    if (shifted := listed(w, on_cpu)).depth <= _MOST_SHIFTED_OVERLAP or w.length < w.dilation:
+        return [shifted]
+    # Long windows are cheapest at every position, from which the wanted ones are picked.
+    count, picks = w.stop - w.extent - w.start + 1, shifted.starts - w.start
+    dense = dataclasses.replace(w, stride=1, count=count, shift=0)
+    return [Regular((dense,), on_cpu), Listed(picks, picks + 1, w.axis, count, 1, 1, on_cpu)]
+
+
+def listed(w: Windows | Clipped, on_cpu: bool) -> Listed:
+    if isinstance(w, Clipped):
+        starts, stops, depth = jnp.asarray(w.firsts), jnp.asarray(w.stops), len(w.firsts)
+    else:
+        starts = w.starts(jnp.arange(w.count))
+        stops, depth = starts + w.extent, min(w.count, ceil_div(w.extent, w.stride) + 1)
+    return Listed(starts, stops, w.axis, w.length, w.size, depth, on_cpu, w.dilation)
+
+
+def long_windows(stencil: Stencil, most_overlap: int) -> Windows | None:
+    """The windows of a stencil along one axis, if more than so many lie over one position."""
+    if isinstance(stencil, Regular) and not stencil.is_joint:
+        (w,) = stencil.windows
+        if w.size > most_overlap * w.stride:
+            return w
+    return None
