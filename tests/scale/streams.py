@@ -40,8 +40,11 @@ class Sink(Store):
         self.data[region] = values
 
 
-class Both(Source, Sink):
-    pass
+class Written(Sink):
+    """Its reads are not recorded."""
+
+    def __getitem__(self, region):
+        return self.data[region]
 
 
 def normalised(x):

@@ -130,3 +130,32 @@ def test_an_empty_mask_reads_nothing():
 def test_a_bad_mask_is_refused(mask, message):
     with pytest.raises((TypeError, ValueError), match=message):
         masked(net, X, mask=mask)
+
+
+@pytest.mark.parametrize(
+    "moved",
+    [
+        lambda x: x[::-1],
+        lambda x: jnp.roll(x, 70, 0),
+        lambda x: jnp.pad(x[32:], ((0, 32), (0, 0), (0, 0))),
+    ],
+)
+def test_the_mask_follows_what_the_network_moves(moved):
+    def fn(x):
+        return moved(net(x - x.mean()))
+
+    y, kept = masked(fn, X, (32, 32)), moved(PIXELS[..., None])[..., 0]
+    assert_close(y[kept], fn(X)[kept])
+    assert np.isnan(y).mean() > 0.6
+
+
+def test_a_mask_that_could_lie_over_the_channels_needs_axes():
+    x, mask = noise(40, 100, 32), np.eye(4, dtype=bool)
+    with pytest.raises(ValueError, match=r"unclear which axes.*\n.*axes=\(0, 1\)"):
+        stream(jnp.sin, x, np.empty_like(x), None, memory="1MiB", mask=mask)
+
+
+def test_a_nearly_empty_mask_does_not_make_tiles_tiny():
+    mask, x = np.zeros((256, 256), bool), np.zeros((2048, 2048), np.float32)
+    mask[100, 100] = True
+    assert len(stream(jnp.sin, x, Sink(x.copy(), None), (512, 512), mask=mask).regions) < 400

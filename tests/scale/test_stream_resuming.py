@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import h5py
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ import zarr
 import tilepool as tp
 from tests.helpers import convolve, noise
 from tests.scale import killed
-from tests.scale.streams import Both, Source, X, normalised, on_one_device, stream
+from tests.scale.streams import Source, Written, X, normalised, on_one_device, stream
 from tilepool.execute.streaming import journal
 
 
@@ -30,13 +31,10 @@ def net(x, gain=1.0):
     return gain * convolve(x[None])[0]
 
 
-class Failing(Both):
+class Failing(Written):
     def __init__(self, after):
         super().__init__(np.zeros_like(X), (6, 7, 2))
         self.after = after
-
-    def __getitem__(self, region):
-        return self.data[region]
 
     def __setitem__(self, region, values):
         if len(self.regions) == self.after:
@@ -128,6 +126,45 @@ def test_a_journal_of_another_stream_is_refused(change, name, tmp_path):
     assert not out.regions
 
 
+def above(threshold):
+    return lambda values: values > threshold
+
+
+def scaled_on_the_host(gain):
+    return lambda x: jax.pure_callback(lambda x: gain * x, x, x, vmap_method="sequential")
+
+
+def below(threshold):
+    return lambda tile: tile.mean() < threshold
+
+
+@pytest.mark.parametrize(
+    ("name", "make"), [("finish", above), ("skip", below), ("fn", scaled_on_the_host)]
+)
+def test_a_function_that_closes_over_another_number_is_another(name, make, tmp_path):
+    out = interrupted(tmp_path / "journal", stitch=tp.Blend(), **{name: make(-0.5)})
+    options = {
+        "fn": net,
+        "source": X,
+        "out": out,
+        "stitch": tp.Blend(),
+        "resume": tmp_path / "journal",
+    }
+    with pytest.raises(ValueError, match="differs in"):
+        stream(**{**options, name: make(-0.75)})
+    stream(**{**options, name: make(-0.5)})
+
+
+def test_another_slide_with_the_same_background_is_refused(tmp_path):
+    first, second = np.zeros((2, 64, 64), np.float32)
+    second[5, 60] = 1
+    stores = [zarr.create_array(tmp_path / n, data=x) for n, x in (("a", first), ("b", second))]
+    for number, (one, other) in enumerate([(first, second), stores]):
+        out = stream(abs, one, np.empty_like(first), resume=tmp_path / str(number))
+        with pytest.raises(ValueError, match="its source"):
+            stream(abs, other, out, resume=tmp_path / str(number))
+
+
 def test_an_out_that_was_made_anew_is_refused(tmp_path):
     interrupted(tmp_path / "journal")
     with pytest.raises(ValueError, match="no longer holds"):
@@ -136,7 +173,7 @@ def test_an_out_that_was_made_anew_is_refused(tmp_path):
 
 def test_lost_scratch_is_an_error(tmp_path):
     out = interrupted(tmp_path / "journal", 3, normalised)
-    shutil.rmtree(tmp_path / "journal.scratch")
+    shutil.rmtree(*tmp_path.glob("tilepool-*"))
     with pytest.raises(FileNotFoundError, match="delete its journal"):
         stream(normalised, X, out, resume=tmp_path / "journal")
 

@@ -144,3 +144,10 @@ def test_a_store_in_another_shape_gives_what_numpy_does_and_reads_little_more(da
     read = reshaped(source.Source("x", store), shape).read(region)
     np.testing.assert_array_equal(read, values.reshape(shape)[region])
     assert max(values[own].size for own in store.regions) <= 2 * read.size + 4096
+
+
+def test_a_finish_that_enlarges_gets_a_part_of_a_block_at_a_time():
+    x, out = noise(64, 128, 1), Sink(np.empty((64, 128, 8), "f4"), (4, 64, 8))
+    stream(jnp.sin, x, out, (32, 64), finish=lambda block: block * np.arange(8))
+    assert_close(out.data, np.sin(x) * np.arange(8, dtype="f4"))
+    assert [rows.stop - rows.start for rows, _, _ in out.regions] == [4] * 32

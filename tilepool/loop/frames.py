@@ -160,7 +160,9 @@ def add(
     corners = jax.vmap(lambda index: jnp.stack(_corner(canvas.ndim, frame, index)))(indices)
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, stack.ndim)), (), axes)
     for phase in np.ndindex(*periods):
-        chosen = is_real & (indices % np.int32([periods]) == np.int32([phase])).all(1)
+        chosen = is_real & (
+            indices % np.array([periods], np.int32) == np.array([phase], np.int32)
+        ).all(1)
         own = jnp.where(chosen[:, None], corners[:, axes], -1)
         canvas = lax.scatter_add(canvas, own, stack, numbers, mode="drop")
     return canvas

@@ -75,7 +75,7 @@ def _blurred_along(w: Windows, on_cpu: bool, x: Array) -> Array:
     maps = [functools.partial(f, Regular((w,), on_cpu), weights) for f in (_filter, _share)]
     if on_cpu or w.size > _MOST_FUSED_TAPS:
         maps = [functools.partial(apart, on_cpu, own) for own in maps]
-    return linear(*maps, x)
+    return linear(maps[0], maps[1], x)
 
 
 def _with_reflections(x: Array, w: Windows) -> Array:

@@ -54,6 +54,17 @@ class Backing:
         return [(place.path, place.name) for place in self._places if place.path]
 
     @property
+    def views(self) -> list[object]:
+        """Which part of its file each memmap or TensorStore is."""
+        stores: list[Foreign] = list(self._stores.values())
+        views = [s.spec().transform.to_json() for s in stores if is_from(s, "tensorstore")]
+        for array in self._arrays:
+            *_, whole = (base for base in bases(array) if isinstance(base, np.ndarray))
+            offset = array.ctypes.data - whole.ctypes.data + getattr(whole, "offset", 0)
+            views += [(offset, array.strides)] * isinstance(whole, np.memmap)
+        return views
+
+    @property
     def has_one_writer(self) -> bool:
         """Whether only one process at a time may write to its files."""
         return any(is_from(store, "h5py", "netCDF4") for store in self._stores.values())

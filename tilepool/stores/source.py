@@ -72,6 +72,11 @@ class Source:
     def __hash__(self) -> int:
         return id(self._given)
 
+    @property
+    def in_memory(self) -> np.ndarray | None:
+        """The array itself, if it is a plain NumPy array."""
+        return self._store if type(self._store) is np.ndarray else None
+
     def _slice(self, region: Region) -> np.ndarray:
         with self.backing.lock:
             values = self._store[region]

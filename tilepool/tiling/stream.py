@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from tilepool.execute.job import Job
 from tilepool.execute.streaming.destination import Destination
 from tilepool.execute.streaming.finish import finished_outputs
+from tilepool.execute.streaming.identity import described
 from tilepool.execute.streaming.mask import Mask, axes_under, opened_mask
 from tilepool.execute.streaming.matching import in_order_of
 from tilepool.execute.streaming.pipeline import Crew
@@ -107,33 +108,39 @@ def stream(
     kept, crew = Mask(cells, subnet.lengths) if cells else None, Crew.here()
     team = team_for(jax.tree.leaves(out)) if distributed else Team()
     limits = tiler.limits(subnet, streaming=Streaming.by(crew, team.size, bool(skip), kept))
-    job = stitch.lay(subnet, limits)
-    outs = _destinations(out, job, finish, has_aux, fill_value if has_gaps else None, bool(journal))
-    _require_separate(outs, sources, jax.tree.leaves((args, kwargs)))
-    settings = Settings(
-        mask=kept,
-        skip=skip and (lambda tiles: skip(subnet.tree.unflatten(tiles[: len(sources)]))),
-        has_aux=has_aux,
-        room=_room_for_buffers(job, limits),
-        is_strict=memory is not None,
-        scratch=folder,
-        resume=journal,
-        progress=progress,
-        crew=crew,
-        team=team,
-        described=(limits.memory, limits.tile_shape, repr(stitch), len(crew.devices), _code(skip)),
-    )
+    with team.failing_together():
+        job, watched = stitch.lay(subnet, limits), bool(journal) or team.size > 1
+        outs = _destinations(out, job, finish, has_aux, fill_value if has_gaps else None, watched)
+        _require_separate(outs, sources, jax.tree.leaves((args, kwargs)))
+        settings = Settings(
+            mask=kept,
+            skip=skip and (lambda tiles: skip(subnet.tree.unflatten(tiles[: len(sources)]))),
+            has_aux=has_aux,
+            room=_room_for_buffers(job, limits),
+            is_strict=memory is not None,
+            scratch=folder,
+            resume=journal,
+            progress=progress,
+            crew=crew,
+            team=team,
+            described=(limits.memory, limits.tile_shape, repr(stitch), crew.lanes, described(skip)),
+        )
+        aux = _session(job, sources, outs, settings, limits).run()
+    return (out, job.tree.children()[1].unflatten(aux)) if has_aux else out
+
+
+def _session(
+    job: Job, sources: list[Source], outs: list[Destination], settings: Settings, limits: Limits
+) -> Session:
     try:
-        session = Session(job, sources, outs, settings)
+        return Session(job, sources, outs, settings)
     except TooLittleRoom as error:
         enough = error.needed / limits.room_for_buffers(1, steps=1)
         raise ValueError(
-            f"memory={memory!r} is too little to assemble whole chunks of out, which takes "
-            f"{spell_bytes(error.needed)} beside the tiles.\nGive out smaller chunks, or try "
-            f'memory="{spell_bytes(enough)}".'
+            f'memory="{spell_bytes(limits.memory or 0)}" is too little to assemble whole chunks of '
+            f"out, which takes {spell_bytes(error.needed)} beside the tiles.\nGive out smaller "
+            f'chunks, or try memory="{spell_bytes(enough)}".'
         ) from None
-    aux = session.run()
-    return (out, job.tree.children()[1].unflatten(aux)) if has_aux else out
 
 
 def _checked_gaps(skip: object, mask: object, fill_value: ArrayLike | None) -> bool:
@@ -179,13 +186,6 @@ def _room_for_buffers(job: Job, limits: Limits) -> float:
     return limits.room_for_buffers(limits.memory, max(stage.memory for stage in job.stages()))
 
 
-def _code(function: Callable[..., object] | None) -> object:
-    """What is known of a function without calling it."""
-    code = getattr(function, "__code__", None)
-    constants = code and [value for value in code.co_consts if np.isscalar(value)]
-    return function is None, code and (code.co_names, constants)
-
-
 def opened(source: object) -> object:
     """A pytree of stores or lists of numbers, with a `Source` in place of each."""
     source = as_arrays(source, lambda leaf: np.asarray(leaf) if _is_numbers(leaf) else leaf)
@@ -198,7 +198,7 @@ def _is_numbers(leaf: object) -> bool:
 
 
 def _destinations(
-    out: object, job: Job, finish: object, has_aux: bool, fill: ArrayLike | None, resumable: bool
+    out: object, job: Job, finish: object, has_aux: bool, fill: ArrayLike | None, watched: bool
 ) -> list[Destination]:
     tree, results = finished_outputs(finish, job, has_aux)
     given = jax.tree.leaves_with_path(out)
@@ -210,7 +210,7 @@ def _destinations(
         )
     fills = (fill if result.spatial else None for result in job.results)
     return [
-        Destination(f"out{jax.tree_util.keystr(path)}", store, result, fill, resumable)
+        Destination(f"out{jax.tree_util.keystr(path)}", store, result, fill, watched)
         for (path, store), result, fill in zip(leaves, results, fills, strict=False)
     ]
 

@@ -9,7 +9,7 @@ import numpy as np
 from tilepool.xla.internals import ClosedJaxpr, Jaxpr, Literal, ShapedArray, eval_jaxpr
 
 # Made afresh by every trace, and never part of the value that an equation computes.
-_DERIVATIVE_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "transpose")
+_DERIVATIVE_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "transpose", "policy")
 
 
 def is_jaxpr(value: Any) -> bool:

@@ -31,7 +31,7 @@ class Landmark(NamedTuple):
 class Destination:
     """A leaf of `out`. `fill` is `fill_value` in its dtype, where tiles may be skipped.
 
-    If it is `resumable`, it keeps `landmarks`: the first block that holds different values, and
+    If it is `watched`, it keeps `landmarks`: the first block that holds different values, and
     the first of each value that fills a block.
     """
 
@@ -41,7 +41,7 @@ class Destination:
         store: Store,
         result: Finished,
         fill_value: ArrayLike | None,
-        resumable: bool,
+        watched: bool,
     ) -> None:
         store = adapted(name, store)
         _require_a_fit(name, store, result)
@@ -53,7 +53,7 @@ class Destination:
             raise ValueError(f"{name} {loss}")
         self.name, self.result, self._store = name, result, store
         self.dtype, self.landmarks = np.dtype(store.dtype), dict[str, Landmark]()
-        self._keeps_landmarks = resumable and hasattr(store, "__getitem__")
+        self._keeps_landmarks = watched and hasattr(store, "__getitem__")
         self.chunks = chunk_edges(store, writing=True)
         self.backing = Backing(store, _backing)
         self.fill = (
@@ -100,6 +100,16 @@ class Destination:
     def _checksum(self, ends: list[tuple[int, int]]) -> int:
         with self.backing.lock:
             return zlib.crc32(np.asarray(self._store[tuple(slice(*e) for e in ends)]).tobytes())
+
+    def best_landmark(self) -> np.ndarray:
+        """As its checksum and then its ends, which are all zero if there is none."""
+        nowhere = Landmark([(0, 0)] * len(self.result.shape), 0)
+        ends, checksum = self.landmarks.get("varied", next(iter(self.landmarks.values()), nowhere))
+        return np.array([checksum, *np.ravel(ends)], np.int64)
+
+    def still_has(self, landmark: np.ndarray) -> bool:
+        checksum, ends = landmark[0], landmark[1:].reshape(-1, 2)
+        return not ends.any() or self._checksum(ends.tolist()) == checksum
 
     def still_has_its_landmarks(self) -> bool:
         return all(self._checksum(ends) == checksum for ends, checksum in self.landmarks.values())

@@ -1,7 +1,9 @@
 """The two ends of a pass: tiles out of a store, and whole blocks into one."""
 
 import heapq
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -11,7 +13,7 @@ from tilepool.execute.streaming.destination import Destination
 from tilepool.execute.streaming.panels import Panel
 from tilepool.geometry.shapes import resized
 from tilepool.loop.passes import Canvas
-from tilepool.stores.regions import region_shape, within
+from tilepool.stores.regions import Region, region_shape, within
 from tilepool.stores.reshaped import Readable
 
 # Gets a block with the sums of its tiles' results and weights, or with none if no tile ran.
@@ -99,7 +101,27 @@ class Finisher:
         self._out, self._result, self._canvas, self._blocks = out, out.result, canvas, blocks
 
     def __call__(self, block: Place, sums: Sequence[np.ndarray]) -> None:
-        source, result = self._blocks.region(block), self._result
+        region = self._blocks.region(block)
+        for slab in self._slabs(region):
+            self._write(slab, [np.asarray(total[within(region, slab)]) for total in sums])
+
+    def _slabs(self, region: Region) -> Iterator[Region]:
+        """Parts of a block, where `finish` makes it larger, that take no more than it does."""
+        result, given = self._result, self._result.given
+        growth = math.prod(result.shape) * self._out.dtype.itemsize // max(1, 4 * given.size)
+        if growth <= 2 or not result.dims:
+            yield region
+            return
+        (old, new), *_ = result.dims.items()
+        edges = np.linspace(region[old].start, region[old].stop, growth + 1).astype(int)
+        if chunks := self._out.chunks:
+            inner = chunks[new][np.searchsorted(chunks[new], edges[1:-1])].clip(max=edges[-1])
+            edges = np.array([edges[0], *inner, edges[-1]])
+        for start, stop in itertools.pairwise(np.unique(edges).tolist()):
+            yield (*region[:old], slice(start, stop), *region[old + 1 :])
+
+    def _write(self, source: Region, sums: Sequence[np.ndarray]) -> None:
+        result = self._result
         places = {new: source[old] for old, new in result.dims.items()}
         target = tuple(places.get(dim, slice(None)) for dim in range(len(result.shape)))
         if sums:

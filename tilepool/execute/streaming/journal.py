@@ -7,6 +7,7 @@ is JSON, and the others are the bytes of what the current pass has summed so far
 import dataclasses
 import json
 import os
+import secrets
 import time
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from tilepool.execute.streaming.destination import Destination, Landmark
+from tilepool.execute.streaming.team import Team
 
 FORMAT = 1
 _REST_AFTER_SAVING = 4  # Times as long as the saving took.
@@ -40,19 +42,30 @@ class Journal:
     """
 
     def __init__(
-        self, path: Path | None, identity: Mapping[str, str], outs: Sequence[Destination]
+        self,
+        path: Path | None,
+        identity: Mapping[str, str],
+        outs: Sequence[Destination],
+        team: Team,
     ) -> None:
         self.path, self._identity, self._outs = path, identity, outs
         self.found, self._rests_until = Progress(), 0.0
-        if path and path.exists() and (path.is_dir() or path.stat().st_size):
-            self._resume(*_load(path))
-        elif path:
+        if path is None:
+            return
+        is_there = path.exists() and (path.is_dir() or path.stat().st_size)
+        header, sums = _load(path) if is_there else ({}, [])
+        # The journals of several processes hold only together.
+        self._run = header.get("run", "")
+        if team.agrees_on(self._run) and self._run:
+            self._resume(header, sums)
+        else:
+            self._run = team.first(secrets.token_bytes(8)).hex()
             path.parent.mkdir(parents=True, exist_ok=True)
             self.save(self.found)
 
     def _resume(self, header: dict[str, Any], sums: list[np.ndarray]) -> None:
         for name, digest in self._identity.items():
-            if header["identity"].get(name) != digest:
+            if header["identity"].get(name, digest) != digest:
                 raise ValueError(
                     f"The journal {self.path} is of a stream that differs in {name}.\n"
                     f"Run it as before, or give resume= another path. {_START_AGAIN}"
@@ -78,6 +91,7 @@ class Journal:
             out.backing.flush()
         header = {
             "format": FORMAT,
+            "run": self._run,
             "identity": self._identity,
             "landmarks": [out.landmarks for out in self._outs],
             "passes": progress.passes,

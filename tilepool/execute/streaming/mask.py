@@ -1,9 +1,8 @@
 """Which parts of an image a stream is asked for."""
 
 import functools
-import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 from jax import Array
@@ -14,6 +13,10 @@ from tilepool.stores.regions import everything
 from tilepool.stores.source import Source
 
 _CELLS_FOR_PLANNING = 2**16
+_CELLS_READ_AT_ONCE = 2**20
+_ALIKE = 0.2  # How far the logarithms of a mask's scales may differ.
+_MOST_COLOURS = 4
+_LEAST_AREA = 0.01  # Below this, the time goes to the tiles that are left out.
 
 
 def any_within(flags: np.ndarray, axis: int, intervals: Interval) -> np.ndarray:
@@ -24,14 +27,19 @@ def any_within(flags: np.ndarray, axis: int, intervals: Interval) -> np.ndarray:
 
 
 def axes_under(mask: Shape, image: Shape) -> tuple[int, ...]:
-    """The axes of an image that a mask is most like a smaller copy of."""
-
-    def mismatch(axes: Sequence[int]) -> tuple[float, int]:
-        scales = np.log([image[axis] / n for axis, n in zip(axes, mask, strict=True)])
-        is_finer = scales.min() < 0
-        return is_finer + round(np.ptp(scales), 1), -math.prod(image[axis] for axis in axes)
-
-    return min(itertools.combinations(range(len(image)), len(mask)), key=mismatch)
+    """The neighbouring axes of an image that a mask is a smaller copy of, or else its long ones."""
+    lengths, rank = np.maximum(image, 1), len(mask)
+    runs = [range(first, first + rank) for first in range(len(image) - rank + 1)]
+    alike = [axes for axes in runs if np.ptp(np.log(lengths[axes] / mask)) <= _ALIKE]
+    for choices in filter(None, (alike, runs)):
+        longest = max(choices, key=lambda axes: math.prod(lengths[axes].tolist()))
+        rivals = [lengths[a] for axes in choices for a in axes if a not in longest]
+        if max(rivals, default=0) <= max(_MOST_COLOURS, lengths[longest].min() / 8):
+            return tuple(longest)
+    raise ValueError(
+        f"It is unclear which axes of an image of shape {image} a mask of shape {mask} lies over."
+        f"\nName them, as in axes={tuple(runs[0])}."
+    )
 
 
 def opened_mask(mask: object) -> Source:
@@ -63,15 +71,23 @@ class Mask:
         """For tiles over those pixels of some tiled axes, whether any cell under each is set."""
         whole = (Interval(np.array([0]), np.array([n])) for n in self._lengths)
         first, *others = [self._under(a, pixels.get(a, own)) for a, own in enumerate(whole)]
-        rest, rows = everything(self._cells.shape[1:]), []
+        rows = []
         for start, stop in zip(first.first.tolist(), first.stop.tolist(), strict=True):
-            row = np.asarray(self._cells.read((slice(start, max(start, stop)), *rest)).any(0))
+            row = self._any_in_rows(range(start, stop))
             for axis, cells in enumerate(others):
                 row = any_within(row, axis, cells)
             rows.append(row)
         return np.stack(rows).squeeze(
             tuple(a for a in range(len(self._lengths)) if a not in pixels)
         )
+
+    def _any_in_rows(self, rows: range) -> np.ndarray:
+        found = np.zeros(self._cells.shape[1:], bool)
+        height = max(1, _CELLS_READ_AT_ONCE // found.size)
+        for top in rows[::height]:
+            band = slice(top, min(top + height, rows.stop))
+            found |= self._cells.read((band, *everything(found.shape))).any(0)
+        return found
 
     def _under(self, a: int, pixels: Interval) -> Interval:
         count, length = self._cells.shape[a], self._lengths[a]
@@ -95,4 +111,4 @@ class Mask:
         for a, cells in enumerate(kept.shape):
             count = min(counts.get(a, 1), cells)
             kept = np.logical_or.reduceat(kept, np.arange(count) * cells // count, a)
-        return max(1.0, float(kept.mean() / self._coarse.mean())) if kept.any() else 1.0
+        return max(1.0, float(kept.mean() / max(self._coarse.mean(), _LEAST_AREA)))

@@ -13,7 +13,7 @@ import numpy as np
 from tilepool.execute.job import Buffer, Job
 from tilepool.execute.streaming.destination import Destination
 from tilepool.execute.streaming.executor import BetweenStores
-from tilepool.execute.streaming.identity import digest, identity
+from tilepool.execute.streaming.identity import digest, identity, where_known
 from tilepool.execute.streaming.journal import Journal, Progress
 from tilepool.execute.streaming.mask import Mask
 from tilepool.execute.streaming.pipeline import Crew, Skip
@@ -100,7 +100,7 @@ class Session:
     def _journal(self) -> Journal:
         settings, team, path = self._settings, self._team, self._resume
         if not path and team.size == 1:
-            return Journal(None, {}, self._outs)
+            return Journal(None, {}, self._outs, team)
         own = identity(self._survey, self._sources, self._outs, (settings.described, team.size))
         for name, value in own.items():
             if not team.agrees_on(value):
@@ -109,19 +109,19 @@ class Session:
                     "Call stream alike in all of them, or give each its own out."
                 )
         if path:
+            own |= where_known(self._sources)
             own["its order of tiles"] = digest([s.panels for s in self._schedules])
             path = path.with_name(f"{path.name}.{team.number}") if team.number else path
-        return Journal(path, own, self._outs)
+        return Journal(path, own, self._outs, team)
 
     def _scratch(self) -> Scratch | None:
         given, journal = self._settings.scratch, self._resume
         if not self._on_disk:
             return None
-        if journal and not given:
-            return Scratch(journal.with_name(f"{journal.name}.scratch"))
-        # The name of the first process, or one that a later run finds again.
-        drawn = self._team.gathered(np.frombuffer(secrets.token_bytes(8), np.uint8))[0]
-        name = digest(os.path.realpath(journal))[:16] if journal else drawn.tobytes().hex()
+        if journal:  # A later run must find it again.
+            name = digest(os.path.realpath(journal) if given else journal.name)[:16]
+            return Scratch((given or journal.parent) / f"tilepool-{name}")
+        name = self._team.first(secrets.token_bytes(8)).hex()
         return Scratch((given or Path(tempfile.gettempdir())) / f"tilepool-{name}")
 
     @contextlib.contextmanager
@@ -158,11 +158,22 @@ class Session:
         with _progress_bar(tiles, settings.progress) as advance:
             parties = settings.skip, settings.crew, self._team, journal, scratch, advance
             values = self._job.run(BetweenStores(survey, schedules, outs, *parties), self._sources)
+        self._require_one_array()
         self._write_what_is_whole(values)
         aux = values[len(outs) :]
         journal.save(Progress(len(schedules), finished=True, sums=aux))
         self._team.wait()
         return aux
+
+    def _require_one_array(self) -> None:
+        """One path may lead to a different disk on each host, and a wrapper to any part of it."""
+        for out in self._outs if self._team.size > 1 else ():
+            marks = self._team.gathered(out.best_landmark())
+            if not self._team.all(all(map(out.still_has, marks))):
+                raise ValueError(
+                    f"The processes shared the work, but {out.name} lacks what another wrote, so "
+                    "it is not one array.\nPass distributed=False, so that each writes its own."
+                )
 
     def _write_what_is_whole(self, values: Sequence[Buffer]) -> None:
         """Each process fills its own memory, and the first one the files."""

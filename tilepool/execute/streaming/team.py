@@ -1,7 +1,8 @@
 """The processes that share a stream."""
 
+import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,14 @@ from jax.experimental import multihost_utils
 
 from tilepool.stores.adapters import adapted
 from tilepool.stores.backing import Backing
+
+
+class _FailedElsewhere(RuntimeError):
+    pass
+
+
+def _all_are_well(is_well: bool) -> bool:
+    return bool(multihost_utils.process_allgather(np.array(is_well)).all())
 
 
 class Team(NamedTuple):
@@ -22,10 +31,26 @@ class Team(NamedTuple):
         """The arrays of all processes, stacked. It returns when all have called it."""
         if self.size == 1:
             return array[None]
+        if not _all_are_well(True):
+            raise _FailedElsewhere("The stream has failed in another process, which has the cause.")
         # As bytes, which no setting of JAX's narrows.
         flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         stack = multihost_utils.process_allgather(flat)
         return stack.view(array.dtype).reshape(self.size, *array.shape)
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """An error here is raised in the others too, when they next call on the team."""
+        try:
+            yield
+        except Exception as error:
+            if self.size > 1 and not isinstance(error, _FailedElsewhere):
+                _all_are_well(False)
+            raise
+
+    def first(self, token: bytes) -> bytes:
+        """That of the first process."""
+        return self.gathered(np.frombuffer(token, np.uint8))[0].tobytes()
 
     def all(self, flag: bool) -> bool:
         return bool(self.gathered(np.array(flag)).all())
@@ -48,7 +73,9 @@ def team_for(outs: Sequence[object]) -> Team:
         return everyone
     backings = [Backing(adapted("out", out)) for out in outs]
     paths = [backing.paths for backing in backings]
-    if not (any(paths) and everyone.agrees_on(repr(paths))):
+    if not (
+        any(paths) and everyone.agrees_on(repr([paths, [b.views for b in backings if b.paths]]))
+    ):
         return Team()
     if any(backing.has_one_writer for backing in backings):
         raise ValueError(

@@ -151,7 +151,8 @@ class _TiledStage:
     def __init__(self, plan: Plan, planned: PlannedStage) -> None:
         self._plan, self._stage, self._counts = plan, planned.stage, planned.counts
         layouts = [planned.stage.lay_all(*pair) for pair in enumerate(planned.divisions)]
-        divisions = enumerate(planned.divisions)
+        has_mask = plan.limits.streaming and plan.limits.streaming.mask
+        divisions = enumerate(planned.divisions if has_mask else ())
         self._pixels = {plan.cut[a]: planned.stage.pixels_under(a, own) for a, own in divisions}
         self._owned = [
             Patch(value, tuple(layout and layout.owned[value] for layout in layouts))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilepool.geometry.link import Interval, ceil_div
-from tilepool.graph.nodes import Node, Value, leaves
+from tilepool.graph.nodes import Node, Value, ancestors, leaves
 from tilepool.locality.needs import AxisNeeds
 from tilepool.locality.rules import paths_of
 from tilepool.locality.tracks import Placement
@@ -106,11 +106,32 @@ class Stage:
         return _owned(placement, pixels)
 
     def pixels_under(self, a: int, division: Division) -> Interval:
-        """Of the image, for what each tile owns. A crop or a padding may have moved it that far."""
+        """Of the image, for what each tile owns: in the same place, unless the net has moved it."""
         count, length = division.count, self.outline.axes[a].length
         owned = self._owned_pixels(a, np.array([count]), np.arange(count)[None], division.margins)
-        trimmed = length - self.extent(a)
-        return Interval(owned.first[0] + min(trimmed, 0), owned.stop[0] + max(trimmed, 0))
+        trimmed = length - self.extent(a)  # A crop or a padding may have moved it that far.
+        first = (owned.first[0] + min(trimmed, 0)).clip(0, length)
+        stop = (owned.stop[0] + max(trimmed, 0)).clip(0, length)
+        if not (reads := self._image_behind(a, division)):
+            return Interval(first, stop)
+        firsts, stops = np.array(reads).swapaxes(0, 1)
+        stays = ((firsts <= first) & (stop <= stops)).any(0) | (stops == 0).all(0)
+        return Interval(np.where(stays, first, firsts.min(0)), np.where(stays, stop, stops.max(0)))
+
+    def _image_behind(self, a: int, division: Division) -> list[Interval]:
+        """The pixels that the tiles' outputs depend on through all stages, statistics apart."""
+        if not (layout := self.lay_all(a, division)):
+            return []
+        graph, order = self.outline.graph, self.outline.order
+        outputs = [value for value in self.targets if value in graph.outputs]
+        final = {value for node in order if self.outline.is_final(node) for value in node.outputs}
+        nodes = list(leaves(ancestors(outputs, final)))
+        makers = {value: node for node in nodes for value in node.outputs}
+        needs = AxisNeeds(nodes, makers, ((makers[v], layout.owned[v]) for v in outputs))
+        return [
+            Interval(*(np.ceil(end[0] * float(step)).astype(np.int64) for end in need.positions))
+            for need, step in self.windows_read(a, needs, [v for v in graph.inputs if v.from_image])
+        ]
 
     def _owned_pixels(
         self, a: int, counts: np.ndarray, tiles: np.ndarray, margins: tuple[int, int]
