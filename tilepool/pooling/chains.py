@@ -18,7 +18,8 @@ from tilepool.pooling.taps import has_long_rows
 
 T = TypeVar("T")
 _MOST_JOINT_TAPS = 27
-_MOST_JOINT_ROWS = 9  # Of overlapping windows, on a CPU.
+# For windows that overlap or are padded, on a CPU, which then gathers whole rows.
+_MOST_JOINT_ROWS, _SHORTEST_JOINT_ROW = 9, 32
 _MOST_SHIFTED_OVERLAP = 8
 
 
@@ -50,8 +51,9 @@ def _go_together(windows: Sequence[Windows], shape: Shape, on_cpu: bool) -> bool
     if not on_cpu or all(w.complete and w.extent <= w.stride for w in windows):
         return True
     are_neighbours = windows[-1].axis - windows[0].axis == len(windows) - 1
-    rows = math.prod(ceil_div(w.extent, w.stride) for w in windows)
-    return are_neighbours and has_long_rows(shape, windows[-1].axis) and rows <= _MOST_JOINT_ROWS
+    has_rows = has_long_rows(shape, windows[-1].axis, _SHORTEST_JOINT_ROW)
+    is_dense = all(w.dilation == 1 for w in windows)
+    return are_neighbours and has_rows and is_dense and taps <= _MOST_JOINT_ROWS
 
 
 def _stencils_along(w: Windows, on_cpu: bool) -> list[Stencil]:
@@ -76,7 +78,7 @@ def listed(w: Windows | Clipped, on_cpu: bool) -> Listed:
     return Listed(starts, stops, w.axis, w.length, w.size, depth, on_cpu, w.dilation)
 
 
-def long_windows(stencil: Stencil, most_overlap: int) -> Windows | None:
+def much_overlapping(stencil: Stencil, most_overlap: int) -> Windows | None:
     """The windows of a stencil along one axis, if more than so many lie over one position."""
     if isinstance(stencil, Regular) and not stencil.is_joint:
         (w,) = stencil.windows

@@ -20,7 +20,7 @@ from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
 from tilepool.pooling.spreading import Term, spread_evenly, tap_dtype
 from tilepool.pooling.taps import gathered, padding_read, strided
-from tilepool.xla.fusion import apart
+from tilepool.xla.fusion import apart, in_a_branch
 
 _LONGEST_FOLDED = 4096
 
@@ -45,9 +45,6 @@ class Regular:
     def is_joint(self) -> bool:
         """Whether it has several axes, and so is the only stencil of its pooling."""
         return len(self.windows) > 1
-
-    def over(self, w: Windows) -> "Regular":
-        return Regular((w,), self.on_cpu)
 
     def tap(self, x: Array, number: Index) -> tuple[Array, Array | bool]:
         """Tap `number` of every window, and where it lies inside the input."""
@@ -74,11 +71,7 @@ class Regular:
             return self._reduce_window(x, monoid, monoid.combine)
         if not self.is_joint:
             return self._reduce_window(x, monoid, monoid.spelled_out)
-        if not touches:
-            return self.folded(x, monoid)
-        for w in reversed(self.windows):
-            x = self.over(w).reduce(x, monoid)
-        return x
+        return self.folded(x, monoid)
 
     def folded(self, x: Array, monoid: Monoid) -> Array:
         """`reduce`, in a form that XLA can fuse with other reads of the taps."""
@@ -101,15 +94,15 @@ class Regular:
     def _spread_by_rows(
         self, term: Term, per_window: Sequence[Array], per_input: Sequence[Array]
     ) -> Array:
-        """Each input gathers the rows of the last window over it, and of those before."""
+        """For windows with no dilation. Each input gathers the rows of the windows over it."""
         rank, terms = per_window[0].ndim, []
         for lags in itertools.product(*(range(ceil_div(w.extent, w.stride)) for w in self.windows)):
             number, held, chosen = jnp.int32(0), jnp.bool_(True), {}
             for w, lag in zip(self.windows, lags, strict=True):
                 positions = jnp.arange(w.length, dtype=jnp.int32) - w.start
                 window = chosen[w.axis] = positions // w.stride - lag
-                tap, rest = jnp.divmod(positions - window * w.stride, w.dilation)
-                exists = (window >= 0) & (window < w.count) & (tap < w.size) & (rest == 0)
+                tap = positions - window * w.stride
+                exists = (window >= 0) & (window < w.count) & (tap < w.size)
                 number = number * w.size + along(w.axis, rank, tap)
                 held &= along(w.axis, rank, exists)
             rows = (gathered(y, chosen, on_cpu=True) for y in per_window)
@@ -177,6 +170,12 @@ class Listed:
 
 
 Stencil: TypeAlias = Regular | Listed
+
+
+def guarded(stencil: Stencil, kernel: Callable[..., Array], *arrays: Array) -> Array:
+    """`kernel(*arrays)`. If it reads many rows on a CPU, what makes them must not fuse into it."""
+    reads_many_rows = stencil.on_cpu and stencil.is_joint and stencil.overlaps
+    return in_a_branch(kernel, *arrays) if reads_many_rows else kernel(*arrays)
 
 
 def tap_or_identity(monoid: Monoid, stencil: Stencil, x: Array, number: Index) -> Array:

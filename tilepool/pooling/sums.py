@@ -15,7 +15,15 @@ from tilepool.geometry.clipping import clipped, is_sparse, trimmed
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.pooling.chains import with_stencils
-from tilepool.pooling.entry import as_array, as_mask, pooled_by_monoid, presence, readable
+from tilepool.pooling.entry import (
+    as_array,
+    as_mask,
+    long_windows,
+    pooled,
+    pooled_by_monoid,
+    presence,
+    readable,
+)
 from tilepool.pooling.totals import sums
 
 
@@ -76,7 +84,12 @@ def window_sums(x: Array, windows: Sequence[Windows], mask: Array | None = None)
 
 
 def _sums(windows: Sequence[Windows], _: Monoid, x: Array) -> Array:
-    return with_stencils(windows, x.shape, functools.partial(sums, readable(x, windows)))
+    return _divided_sums(windows, 1, x)
+
+
+def _divided_sums(windows: Sequence[Windows], divisor: float, x: Array) -> Array:
+    kernel = functools.partial(sums, readable(x, windows), divisor=divisor)
+    return with_stencils(windows, x.shape, kernel)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -115,8 +128,11 @@ def _tap_counts(windows: Sequence[Windows], with_padding: bool, like: Array) -> 
 def _avg_pool(
     windows: tuple[Windows, ...], with_padding: bool, x: Array, mask: Array | None
 ) -> Array:
-    total = window_sums(widened(x), windows, mask)
-    counts = _tap_counts(windows, with_padding, total)
+    wide = widened(x)
+    counts = _tap_counts(windows, with_padding, wide)
+    if mask is None and isinstance(counts, float) and not long_windows(windows):
+        return narrowed(pooled("avg_pool", _divided_sums, windows, (counts,), wide), x)
+    total = window_sums(wide, windows, mask)
     present = presence(mask, x, windows)
     if present is None:
         mean = total / counts

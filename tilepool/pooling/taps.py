@@ -32,10 +32,10 @@ def strided(x: Array, taps: Mapping[Windows, int]) -> Array:
     return x
 
 
-def has_long_rows(shape: tuple[int, ...], axis: int) -> bool:
+def has_long_rows(shape: tuple[int, ...], axis: int, shortest: int = _SHORTEST_ROW) -> bool:
     """Whether what lies behind `axis` can fill a CPU's vector instructions by itself."""
     length = math.prod(shape[axis + 1 :])
-    return isinstance(length, int) and length >= _SHORTEST_ROW
+    return isinstance(length, int) and length >= shortest
 
 
 def gathered(x: Array, positions: Mapping[int, Array], on_cpu: bool) -> Array:

@@ -1,6 +1,7 @@
 """The kernel of every pooling in which each element counts exactly once."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,8 +10,8 @@ from jax import Array
 
 from tilepool.arrays import SUM
 from tilepool.geometry.windows import Windows
-from tilepool.pooling.chains import long_windows
-from tilepool.pooling.stencils import Regular, Stencil
+from tilepool.pooling.chains import much_overlapping
+from tilepool.pooling.stencils import Regular, Stencil, guarded
 from tilepool.xla.fusion import apart
 from tilepool.xla.linear import linear
 
@@ -30,7 +31,7 @@ def accumulate(
     cheaper still, but they lose precision and carry a NaN to the end of the axis.
     """
     for stencil in stencils:
-        w = long_windows(stencil, _MOST_OVERLAP)
+        w = much_overlapping(stencil, _MOST_OVERLAP)
         if w is None:
             x = reduce(stencil, x)
             continue
@@ -50,19 +51,28 @@ def _add_up(x: Array, stencil: Stencil) -> Array:
     return stencil.reduce(x, SUM)
 
 
-def _share(cotangent: Array, stencil: Stencil) -> Array:
-    def to_every_tap(cotangent: Array, stencil: Stencil) -> Array:
-        return stencil.spread(lambda tap, share: jnp.where(tap >= 0, share, 0), (cotangent,), ())
+def _to_every_tap(cotangent: Array, stencil: Stencil) -> Array:
+    return stencil.spread(lambda tap, share: jnp.where(tap >= 0, share, 0), (cotangent,), ())
 
-    if (w := long_windows(stencil, _MOST_SPREAD)) and w.stride == 1:
+
+def _share(cotangent: Array, stencil: Stencil) -> Array:
+    if (w := much_overlapping(stencil, _MOST_SPREAD)) and w.stride == 1:
         # Each input sums the windows over it, which is a pooling too.
         mirrored = Windows(w.axis, w.count, w.size, 1, w.dilation, 1 - w.extent - w.start, w.length)
         return _add_up(cotangent, Regular((mirrored,), stencil.on_cpu))
-    if stencil.is_joint and not stencil.on_cpu:  # It can fuse with whatever follows.
-        return to_every_tap(cotangent, stencil)
-    return apart(stencil.on_cpu, to_every_tap, cotangent, stencil)
+    return apart(stencil.on_cpu, _to_every_tap, cotangent, stencil)
 
 
-def sums(x: Array, stencils: Sequence[Stencil]) -> Array:
-    """The sum of each window, in the dtype of `x`."""
-    return accumulate(x, stencils, lambda stencil, x: linear(_add_up, _share, x, stencil), jnp.add)
+def sums(x: Array, stencils: Sequence[Stencil], divisor: float = 1) -> Array:
+    """The sum of each window over `divisor`, in the dtype of `x`."""
+
+    def divided(y: Array) -> Array:
+        return y if divisor == 1 else y / divisor
+
+    if not any(stencil.is_joint for stencil in stencils):
+        return divided(accumulate(x, stencils, lambda s, x: linear(_add_up, _share, x, s), jnp.add))
+    # Each direction is then one kernel, which also divides.
+    (joint,) = stencils
+    forward = functools.partial(guarded, joint, lambda x: divided(_add_up(x, joint)))
+    backward = functools.partial(guarded, joint, lambda y: divided(_to_every_tap(y, joint)))
+    return linear(forward, backward, x)

@@ -11,10 +11,10 @@ from jax import Array
 
 from tilepool.arrays import MAX, MIN, SUM, Index, Monoid, fold, widened
 from tilepool.graph.calls import being_read
-from tilepool.pooling.chains import long_windows
+from tilepool.pooling.chains import much_overlapping
 from tilepool.pooling.spreading import tap_dtype
-from tilepool.pooling.stencils import Regular, Stencil
-from tilepool.xla.fusion import apart
+from tilepool.pooling.stencils import Regular, Stencil, guarded
+from tilepool.xla.fusion import apart, in_a_branch
 from tilepool.xla.linear import linear
 
 # Each stencil with its offsets: the number of the winning tap, or `size` in an empty window.
@@ -50,7 +50,7 @@ def _shortened(stencil: Stencil) -> list[Stencil]:
 
     The parts may overlap. They are in order, so the first maximum still wins.
     """
-    w = long_windows(stencil, _MOST_OVERLAP_ON_CPU if stencil.on_cpu else _MOST_OVERLAP)
+    w = much_overlapping(stencil, _MOST_OVERLAP_ON_CPU if stencil.on_cpu else _MOST_OVERLAP)
     # Taps that step over the whole input leave empty parts, which must never win.
     if w is None or w.length < w.dilation:
         return [stencil]
@@ -66,19 +66,19 @@ def _in_native_floats(x: Array, stencils: Sequence[Stencil]) -> Array:
     return widened(x) if is_half and any(stencil.on_cpu for stencil in stencils) else x
 
 
+def _extreme(monoid: Monoid, stencil: Stencil, x: Array) -> Array:
+    return guarded(stencil, functools.partial(stencil.reduce, monoid=monoid), x)
+
+
 def _values(monoid: Monoid, x: Array, present: Array | None, stencils: Sequence[Stencil]) -> Array:
     y = _in_native_floats(x, stencils)
     for stencil in stencils:
-        y = stencil.reduce(y, monoid)
+        y = _extreme(monoid, stencil, y)
     return y.astype(x.dtype)
 
 
-def _search(
-    monoid: Monoid, stencil: Stencil, x: Array, present: Array | None
-) -> tuple[Array, Array]:
-    """Each window's extreme, and the number of the first tap that has it."""
-    # A GPU finds both in one kernel.
-    extreme = stencil.reduce(x, monoid) if stencil.on_cpu else stencil.folded(x, monoid)
+def _first_at(stencil: Stencil, x: Array, present: Array | None, extreme: Array) -> Array:
+    """The number of the first tap that has each window's extreme."""
 
     def number_if_extreme(number: Index) -> Array:
         values, inside = stencil.tap(x, number)
@@ -87,7 +87,22 @@ def _search(
             wins &= stencil.tap(present, number)[0]
         return jnp.where(wins, jnp.asarray(number, np.int32), np.int32(stencil.size))
 
-    return extreme, fold(MIN, stencil.size, number_if_extreme).astype(tap_dtype(stencil.size))
+    return fold(MIN, stencil.size, number_if_extreme).astype(tap_dtype(stencil.size))
+
+
+def _search(
+    monoid: Monoid, stencil: Stencil, x: Array, present: Array | None
+) -> tuple[Array, Array]:
+    """Each window's extreme, and its offset."""
+    if stencil.on_cpu and stencil.is_joint:  # In one scope, XLA would store every tap for both.
+        extreme = _extreme(monoid, stencil, x)
+        return extreme, in_a_branch(_first_at, stencil, x, present, extreme)
+
+    def both(stencil: Stencil, x: Array, present: Array | None) -> tuple[Array, Array]:
+        extreme = stencil.reduce(x, monoid) if stencil.on_cpu else stencil.folded(x, monoid)
+        return extreme, _first_at(stencil, x, present, extreme)
+
+    return apart(stencil.on_cpu, both, stencil, x, present)
 
 
 def _values_and_trail(
@@ -95,7 +110,7 @@ def _values_and_trail(
 ) -> tuple[Array, Trail]:
     y, trail = _in_native_floats(jax.lax.stop_gradient(x), stencils), []
     for stencil in stencils:
-        y, offsets = apart(stencil.on_cpu, functools.partial(_search, monoid), stencil, y, present)
+        y, offsets = _search(monoid, stencil, y, present)
         present = None if present is None else offsets < stencil.size
         trail.append((stencil, offsets))
     return _at_winners(y.astype(x.dtype), x, trail), trail
@@ -126,8 +141,8 @@ def _route(cotangent: Array, trail: Trail) -> Array:
     for stencil, offsets in reversed(trail[1:]):
         gradient = apart(stencil.on_cpu, step, stencil, offsets, gradient)
     for stencil, offsets in trail[:1]:
-        # The last step is left free to fuse with whatever takes the gradient next.
-        gradient = step(stencil, offsets, gradient)
+        # The last step may fuse with whatever takes the gradient next.
+        gradient = guarded(stencil, functools.partial(step, stencil), offsets, gradient)
     return gradient.astype(cotangent.dtype)
 
 
