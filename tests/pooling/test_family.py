@@ -203,3 +203,15 @@ def test_blur_is_a_binomial_filter_with_reflected_edges(size, stride):
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call(jnp.arange(4.0))
+
+
+@pytest.mark.parametrize("stray", [None, 0, 34, -1])
+def test_unpooling_is_the_same_whether_or_not_every_index_lies_in_its_own_window(stray):
+    x = jnp.asarray(np.random.default_rng(0).standard_normal((5, 7), np.float32))
+    values, indices = tp.max_pool_with_indices(x, (2, 2))
+    indices = indices if stray is None else indices.at[1, 2].set(stray)
+    expected = np.zeros(36, np.float32)
+    expected[indices.ravel()] = values.ravel()
+    y, pull = jax.vjp(lambda values: tp.max_unpool(values, indices, (5, 7)), values)
+    np.testing.assert_array_equal(y.ravel(), expected[:35])
+    np.testing.assert_array_equal(pull(y)[0], np.where(np.isin(values, y), values, 0))

@@ -89,7 +89,7 @@ class Pass(NamedTuple):
     def steps(self, types: Sequence[ShapedArray]) -> tuple[list[Route], list[Body]]:
         """The routes and bodies of a sweep over inputs of `types`."""
         # vmap folds tiles into a convolution's batch, which would shuffle it between devices.
-        step = 1 if any(map(_may_be_sharded, types)) else self.tiles_per_step
+        step = 1 if any(map(may_be_sharded, types)) else self.tiles_per_step
         shapes = [leaf.shape for leaf in types]
         routes = [self._route(part, shapes, step) for part in self.parts]
         return routes, [_body(*pair) for pair in zip(self.parts, routes, strict=True)]
@@ -111,7 +111,7 @@ class Pass(NamedTuple):
         )
 
 
-def _may_be_sharded(leaf: ShapedArray) -> bool:
+def may_be_sharded(leaf: ShapedArray) -> bool:
     mesh = leaf.sharding.mesh
     return any(leaf.sharding.spec) or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 

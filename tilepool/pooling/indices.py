@@ -18,11 +18,14 @@ from tilepool.geometry.shapes import resized
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.graph.calls import in_one_piece
 from tilepool.graph.pooling import Unpooling
+from tilepool.loop.passes import may_be_sharded
 from tilepool.pooling.chains import on_each_backend, stencils_for
 from tilepool.pooling.entry import as_array, as_mask, as_real, pooled, presence, readable
 from tilepool.pooling.stencils import Regular
-from tilepool.pooling.winners import labelled_maxima
+from tilepool.pooling.winners import labelled_maxima, put_back
 from tilepool.xla.internals import zeros_like_aval
+
+_MOST_TAPS_TRIED = 27
 
 
 def max_pool_with_indices(
@@ -118,6 +121,22 @@ def max_unpool(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _unpool(lengths: tuple[tuple[int, int], ...], values: Array, indices: Array) -> Array:
+    scattered = functools.partial(_scattered_over, lengths, values, indices)
+    strides = [(axis, n, n // max(1, values.shape[axis])) for axis, n in lengths]
+    windows = tuple(Windows(axis, n, s, s, 1, 0, values.shape[axis]) for axis, n, s in strides)
+    is_plain = values.dtype.kind == "f" and indices.dtype.itemsize >= 4 and 0 not in values.shape
+    if not (is_plain and 1 < math.prod(w.size for w in windows) <= _MOST_TAPS_TRIED):
+        return scattered()
+    if may_be_sharded(jax.typeof(values)):  # The devices would have to agree on a way.
+        return scattered()
+    # A CPU scatters one element at a time, which indices from windows that lie apart do not need.
+    shape = resized((1,) * values.ndim, *zip(*lengths, strict=True))
+    labels = lax.iota(index_dtype(math.prod(shape)), math.prod(shape)).reshape(shape)
+    on_cpu = functools.partial(put_back, Regular(windows, True), labels, values, indices, scattered)
+    return lax.platform_dependent(cpu=on_cpu, default=scattered)
+
+
+def _scattered_over(lengths: Sequence[tuple[int, int]], values: Array, indices: Array) -> Array:
     axes, plane = zip(*lengths, strict=True)
     first, size = axes[0], math.prod(plane)
     together = range(first, first + len(axes))

@@ -1,15 +1,14 @@
 """The kernel of max and min pooling: who wins each window, and the gradient that follows."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from tilepool.arrays import MAX, MIN, SUM, Index, Monoid, fold, widened
+from tilepool.arrays import MAX, MIN, MOST_UNROLLED, SUM, Index, Monoid, fold, widened
 from tilepool.graph.calls import being_read
 from tilepool.pooling.chains import much_overlapping
 from tilepool.pooling.spreading import tap_dtype
@@ -34,6 +33,15 @@ def labelled_maxima(
     """The maximum of each window and its winner's label, which is 0 where the window is empty."""
     y, trail = _values_and_trail(MAX, *_prepared(MAX, x, present, stencils))
     return y.astype(x.dtype), _follow(labels, trail)
+
+
+def put_back(
+    stencil: Regular, labels: Array, values: Array, winners: Array, otherwise: Callable[[], Array]
+) -> Array:
+    """Each value at the place whose label it won with, if that is always in its own window."""
+    offsets = in_a_branch(_first_at, stencil, labels, None, winners)
+    routed = functools.partial(linear, _route, _follow, values, [(stencil, offsets)])
+    return jax.lax.cond(offsets.max() < stencil.size, routed, otherwise)
 
 
 def _prepared(
@@ -80,14 +88,21 @@ def _values(monoid: Monoid, x: Array, present: Array | None, stencils: Sequence[
 def _first_at(stencil: Stencil, x: Array, present: Array | None, extreme: Array) -> Array:
     """The number of the first tap that has each window's extreme."""
 
-    def number_if_extreme(number: Index) -> Array:
+    def number_if_extreme(number: Index, otherwise: Array) -> Array:
         values, inside = stencil.tap(x, number)
         wins = ((values == extreme) | (values != values)) & inside
         if present is not None:
             wins &= stencil.tap(present, number)[0]
-        return jnp.where(wins, jnp.asarray(number, np.int32), np.int32(stencil.size))
+        return jnp.where(wins, jnp.asarray(number, otherwise.dtype), otherwise)
 
-    return fold(MIN, stencil.size, number_if_extreme).astype(tap_dtype(stencil.size))
+    if stencil.size > MOST_UNROLLED:
+        nobody = jnp.int32(stencil.size)
+        first = fold(MIN, stencil.size, lambda number: number_if_extreme(number, nobody))
+    else:  # A CPU would choose between integers with branches, which it mispredicts.
+        first = jnp.float32(stencil.size)
+        for number in reversed(range(stencil.size)):
+            first = number_if_extreme(number, first)
+    return first.astype(tap_dtype(stencil.size))
 
 
 def _search(
@@ -118,10 +133,10 @@ def _values_and_trail(
 
 def _if_equal(stencil: Stencil, offsets: Array, tap: Array, values: Array) -> Array:
     """`where(offsets == tap, values, 0)`, which a CPU would run as a branch that it mispredicts."""
-    # Bit tricks have no derivative.
-    if not stencil.on_cpu or offsets.dtype != jnp.int8 or being_read.value:
+    has_room = offsets.dtype == jnp.int8 and values.dtype.itemsize >= 4
+    if not (stencil.on_cpu and has_room) or being_read.value:  # Bit tricks have no derivative.
         return jnp.where(offsets == tap.astype(offsets.dtype), values, 0)
-    if stencil.overlaps and not stencil.is_joint:
+    if stencil.overlaps and not stencil.is_joint and values.dtype.kind == "f":
         return jnp.where(offsets.astype(values.dtype) == tap.astype(values.dtype), values, 0)
     bits = jnp.dtype(f"int{8 * values.dtype.itemsize}")
     equal = jnp.maximum(0, 1 - abs(offsets.astype(bits) - tap.astype(bits)))
@@ -151,9 +166,7 @@ def _follow(x: Array, trail: Trail) -> Array:
 
     def step(stencil: Stencil, offsets: Array, x: Array) -> Array:
         def if_winner(number: Index) -> Array:
-            return jnp.where(
-                offsets == jnp.asarray(number, offsets.dtype), stencil.tap(x, number)[0], 0
-            )
+            return _if_equal(stencil, offsets, jnp.asarray(number), stencil.tap(x, number)[0])
 
         return fold(SUM, stencil.size, if_winner)
 
