@@ -5,10 +5,13 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # Published models need older versions of PyTorch and of Hugging Face's libraries than the rest.
 MODELS_VENV ?= $(VENV)-models
+# XLA's GPU compiler runs without a GPU. Only its plugin is installed, and none of CUDA's libraries.
+CUDA_VENV ?= $(VENV)-cuda
+CUDA_JAX = 0.10.2
 # Without these, page faults dominate the time of every contender with a large output.
 ALLOCATOR = MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_ARENA_MAX=1
 
-.PHONY: demo test thorough peers lint docs examples notebooks bench bench-models
+.PHONY: demo test thorough peers lint docs examples notebooks bench bench-models traffic
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/quickstart.py $(if $(IMAGE),"$(IMAGE)")
@@ -44,6 +47,17 @@ bench: $(VENV)/test.installed $(VENV)/examples.installed $(VENV)/peers.installed
 
 bench-models: $(MODELS_VENV)/models.installed
 	$(MODELS_VENV)/bin/python -m benchmarks.models --page docs/models.md
+
+traffic: $(CUDA_VENV)/cuda.installed
+	JAX_PLATFORMS=cpu $(CUDA_VENV)/bin/pytest tests/gpu_compiler
+	JAX_PLATFORMS=cpu $(CUDA_VENV)/bin/python -m benchmarks.traffic
+
+$(CUDA_VENV)/cuda.installed: pyproject.toml
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet --editable . hypothesis pytest jax==$(CUDA_JAX)
+	$(CUDA_VENV)/bin/python -m pip install --quiet --no-deps nvidia-cuda-nvcc-cu12 \
+		jax-cuda12-pjrt==$(CUDA_JAX) jax-cuda12-plugin==$(CUDA_JAX)
+	touch $@
 
 $(MODELS_VENV)/models.installed: pyproject.toml
 	$(PYTHON) -m venv $(MODELS_VENV)
