@@ -22,7 +22,7 @@ from benchmarks.harness import (
     race,
 )
 
-SEED = 2027
+SEED = 102
 
 
 class Case(NamedTuple):
@@ -44,6 +44,7 @@ COMMON = [
     Case((8, 224, 224, 64), 2, 2, 0),  # VGG.
     Case((16, 28, 28, 256), 3, 1, 1),  # Inception.
     Case((8, 40, 40, 256), 5, 1, 2),  # YOLO's pyramids.
+    Case((8, 40, 40, 128), 9, 1, 4),
     Case((8, 20, 20, 512), 13, 1, 6),
     Case((2, 48, 48, 48, 32), 2, 2, 0),  # A 3-d U-Net.
 ]
@@ -63,6 +64,15 @@ def fresh(count, seed):
         yield Case(
             (batch, *lengths, channels), size, stride, (size - 1) // 2 * (stride < size), dtype
         )
+
+
+def fresh_cnn(count, seed):
+    """Feature maps of at least a million elements, with the windows that CNNs pool them by."""
+    rng = np.random.default_rng(seed)
+    for size, stride, padding in rng.choice([(2, 2, 0), (3, 2, 1), (3, 2, 0), (3, 1, 1)], count):
+        channels, batch = int(rng.choice([32, 64, 96, 128, 256, 512])), int(rng.integers(4, 33))
+        side = math.ceil((10 ** rng.uniform(6, 7.3) / batch / channels) ** 0.5)
+        yield Case((batch, side, side + 3, channels), int(size), int(stride), int(padding))
 
 
 def contenders(kind, case, channels_last, backward):
@@ -160,6 +170,9 @@ def summarise(title, rows):
         "Flax, all": ratios("flax"),
         "PyTorch, all": ratios("torch"),
         "PyTorch, channels last": ratios("torch", last=True),
+        "PyTorch, channels last, max, both passes": ratios(
+            "torch", last=True, kind="max", backward=True
+        ),
         "The limit": ratios("limit"),
     }.items():
         table.row(name, geometric_mean(values), min(values, default=None))
@@ -174,6 +187,7 @@ def common():
 def unseen():
     rows = compare(f"Shapes drawn from seed {SEED}", fresh(12, SEED))
     summarise("Drawn shapes", rows)
+    summarise("Drawn CNN shapes", compare(f"CNN shapes drawn from seed {SEED}", fresh_cnn(8, SEED)))
 
 
 def long_windows():

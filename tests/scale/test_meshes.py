@@ -228,3 +228,14 @@ def test_the_cluster_script_runs_across_two_processes():
     arguments = ["examples/cluster.py", "--size=256", "--memory=1MiB", "--check", "--processes=2"]
     outputs = in_two_processes(lambda at, i: [*arguments, f"--coordinator={at}", f"--process={i}"])
     assert all("equal the untiled" in output for output in outputs)
+
+
+@pytest.mark.parametrize("pool", [tp.max_pool, tp.avg_pool, tp.lp_pool, tp.median_pool])
+def test_a_sharded_batch_of_long_rows_is_pooled_both_ways(pool):
+    def run(x):
+        return jax.jit(jax.value_and_grad(lambda x: jnp.sin(pool(x, (3, 3), 2, 1)).sum()))(x)
+
+    x = noise(4, 6, 8, 32)
+    expected = run(x)
+    with jax.set_mesh(mesh_of("explicit", batch=4)):
+        assert_close(run(jax.device_put(x, P("batch"))), expected)

@@ -125,6 +125,11 @@ def _tap_numbers(axes: Sequence[_Blocks], lags: Sequence[Index], rank: int) -> A
     return xp.where(held, number, -1).astype(tap_dtype(size))
 
 
+def _split(x: Array, blocks: _Blocks) -> Array:
+    axis = blocks.windows.axis
+    return x.reshape(*x.shape[:axis], blocks.count, blocks.width, *x.shape[axis + 1 :])
+
+
 def spread_evenly(
     windows: Sequence[Windows],
     on_cpu: bool,
@@ -134,13 +139,10 @@ def spread_evenly(
 ) -> Array:
     """Sum `term` over the windows that hold each input."""
     axes = [_Blocks(w, w.axis + 1 + i) for i, w in enumerate(windows)]
-    blocked_shape, flat_shape = list(per_window[0].shape), list(per_window[0].shape)
-    for blocks in reversed(axes):
-        axis = blocks.windows.axis
-        blocked_shape[axis : axis + 1] = blocks.count, blocks.width
-        flat_shape[axis] = blocks.count * blocks.width
+    rank = per_window[0].ndim + len(axes)
     margins = [blocks.margins for blocks in axes]
-    inputs = [_padded(x, margins).reshape(blocked_shape) for x in per_input]
+    # Axis by axis, or JAX cannot tell where a sharded batch goes.
+    inputs = [functools.reduce(_split, axes[::-1], _padded(x, margins)) for x in per_input]
 
     terms = math.prod(blocks.lag_count for blocks in axes)
     looped = terms > MOST_UNROLLED
@@ -162,9 +164,11 @@ def spread_evenly(
         for blocks in reversed(axes):
             number, own = divmod(number, blocks.lag_count)
             lags.insert(0, blocks.lag(own))
-        taps = _tap_numbers(axes, lags, len(blocked_shape))
+        taps = _tap_numbers(axes, lags, rank)
         return term(taps, *(delayed(y, lags) for y in per_window), *inputs)
 
     total = fold(SUM, terms, term_at)
-    chex.assert_rank(total, len(blocked_shape))
-    return _padded(total.reshape(flat_shape), [margin.undone() for margin in margins])
+    chex.assert_rank(total, rank)
+    for blocks in reversed(axes):
+        total = lax.collapse(total, blocks.inner_axis - 1, blocks.inner_axis + 1)
+    return _padded(total, [margin.undone() for margin in margins])
