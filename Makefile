@@ -11,7 +11,7 @@ CUDA_JAX = 0.10.2
 # Without these, page faults dominate the time of every contender with a large output.
 ALLOCATOR = MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_ARENA_MAX=1
 
-.PHONY: demo test thorough peers lint docs examples notebooks bench bench-models traffic
+.PHONY: demo test thorough peers lint docs examples notebooks bench bench-models traffic accelerator
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/quickstart.py $(if $(IMAGE),"$(IMAGE)")
@@ -47,6 +47,14 @@ bench: $(VENV)/test.installed $(VENV)/examples.installed $(VENV)/peers.installed
 
 bench-models: $(MODELS_VENV)/models.installed
 	$(MODELS_VENV)/bin/python -m benchmarks.models --page docs/models.md
+
+# With the packages that PYTHON already has, and no network.
+accelerator: export JAX_DEFAULT_MATMUL_PRECISION = highest
+accelerator: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+accelerator:
+	$(PYTHON) -m pytest -n auto --maxprocesses 8 tests/pooling/test_against_loops.py \
+		tests/pooling/test_rules.py tests/tiling/test_zoo.py
+	$(ALLOCATOR) $(PYTHON) -m benchmarks common clock
 
 traffic: $(CUDA_VENV)/cuda.installed
 	JAX_PLATFORMS=cpu $(CUDA_VENV)/bin/pytest tests/gpu_compiler

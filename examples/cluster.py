@@ -28,6 +28,8 @@ parser.add_argument("--processes", type=int)
 parser.add_argument("--process", type=int)
 parser.add_argument("--check", action="store_true", help="compare with the untiled network")
 options = parser.parse_args()
+if options.check:  # Accelerators would round products, and tiles not quite as the whole.
+    jax.config.update("jax_default_matmul_precision", "highest")
 jax.distributed.initialize(
     options.coordinator,
     options.processes,

@@ -30,16 +30,20 @@ POOLS = {
 }
 
 
-@pytest.mark.parametrize("name", POOLS)
-@settings(max_examples=settings().max_examples // 2)
-@given(case=reference.any_geometry, seed=st.integers(0, 999))
-def test_values_and_gradients_equal_a_plain_loop(name, case, seed):
-    (shape, geometry), (pool, rule, special) = case, POOLS[name]
+def assert_equals_a_plain_loop(name, shape, geometry, seed):
+    pool, rule, special = POOLS[name]
     x, where = reference.with_ties(shape, seed, special), reference.some_mask(shape, seed)
     expected, pullback = reference.pool(rule, x, where, **geometry)
     y, (gradient,) = value_and_pullback(partial(pool, where=where, **geometry), x)
     assert_close(y, expected)
     assert_close(gradient, pullback(noise(*y.shape, seed=7)))
+
+
+@pytest.mark.parametrize("name", POOLS)
+@settings(max_examples=settings().max_examples // 2)
+@given(case=reference.any_geometry, seed=st.integers(0, 999))
+def test_values_and_gradients_equal_a_plain_loop(name, case, seed):
+    assert_equals_a_plain_loop(name, *case, seed)
 
 
 @given(case=reference.any_geometry, seed=st.integers(0, 999))

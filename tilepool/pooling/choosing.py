@@ -19,7 +19,7 @@ from tilepool.geometry.windows import Windows
 from tilepool.pooling.chains import listed
 from tilepool.pooling.spreading import tap_dtype
 from tilepool.pooling.stencils import Listed, Regular
-from tilepool.xla.fusion import apart_on_cpu
+from tilepool.xla.fusion import unfused
 from tilepool.xla.linear import linear
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class Taps:
         def padded(x: Array, fill: Array) -> Array:
             return lax.pad(x, fill, [ends.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
 
-        self.arrays = [apart_on_cpu(padded, x, np.array(fill, x.dtype)) for x, fill in arrays]
+        self.arrays = [unfused(padded, x, np.array(fill, x.dtype)) for x, fill in arrays]
 
     def __getitem__(self, number: Index) -> list[Array]:
         arrays = self.arrays

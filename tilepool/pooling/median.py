@@ -15,7 +15,7 @@ from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.pooling.choosing import Taps, chosen, narrow_numbers
 from tilepool.pooling.entry import as_mask, as_real, pooled, presence, readable
-from tilepool.xla.fusion import apart_on_cpu, barrier
+from tilepool.xla.fusion import barrier, unfused
 
 _ABSENT, _PRESENT, _NAN = np.arange(3, dtype=np.int8)
 _MOST_COMPARED = 9  # Up to here all pairs are compared. Beyond, the median is found bit by bit.
@@ -49,7 +49,7 @@ def median_pool(
 @functools.partial(jax.jit, static_argnums=0)
 def _median_pool(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Array:
     values = readable(x, windows)
-    middle = apart_on_cpu(
+    middle = unfused(
         functools.partial(_middle_taps, windows),
         lax.stop_gradient(values),
         presence(mask, x, windows),

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from tilepool.arrays import along, index_dtype, take
 from tilepool.geometry.windows import Windows
+from tilepool.graph.calls import being_read
 
 _SHORTEST_ROW = 16
 
@@ -55,7 +56,9 @@ def _whole_rows(x: Array, first: int, positions: list[Array]) -> Array:
     rows = lax.collapse(x, first, stop)
     dtype, lead = index_dtype(rows.shape[first]), tuple(range(first))
     one_row = x[*[slice(None)] * first, *[slice(1)] * len(positions), *[0] * (x.ndim - stop)]
-    places = jnp.zeros_like(one_row, dtype)  # Sharded as the batch is.
+    # Zeros, sharded as `x` is. Unless a plan must read them, `vmap` should batch them too.
+    places = jnp.zeros_like(one_row, dtype)
+    places = places if being_read.value else places * (one_row == 0).astype(dtype)
     for axis, own in enumerate(positions, first):
         places = places * x.shape[axis] + along(axis, stop, own.clip(0, x.shape[axis] - 1))
     numbers = lax.GatherDimensionNumbers(tuple(range(stop, x.ndim)), (first,), (first,), lead, lead)

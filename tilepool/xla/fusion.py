@@ -51,27 +51,19 @@ def barrier(tree: T) -> T:
 
 
 def unfused(fn: Callable[..., T], *args: Any) -> T:
-    """Call `fn` so that XLA stores its arguments and results instead of recomputing them.
+    """Call `fn` so that a CPU stores its arguments and results instead of recomputing them.
 
-    Fused into a consumer that reads each element k times, a kernel runs k times.
+    Fused into a consumer that reads each element k times, a kernel runs k times. A GPU's compiler
+    weighs that itself.
     """
     jitted = jax.jit(fn, inline=True)
     # jaxlib 0.10 removes barriers before it fuses for the CPU.
-    on_cpu = functools.partial(in_a_branch, jitted)
-    return lax.platform_dependent(
-        *args, cpu=on_cpu, default=lambda *a: barrier(jitted(*barrier(a)))
-    )
+    return lax.platform_dependent(*args, cpu=functools.partial(in_a_branch, jitted), default=jitted)
 
 
 def apart(on_cpu: bool, fn: Callable[..., T], *args: Any) -> T:
-    """`unfused`, for a known backend. A GPU's compiler may still fuse what makes the arguments."""
+    """Call `fn` so that its results are stored on any backend, and on a CPU its arguments too."""
     return in_a_branch(fn, *args) if on_cpu else barrier(fn(*args))
-
-
-def apart_on_cpu(fn: Callable[..., T], *args: Any) -> T:
-    """`unfused`, where other backends do better without."""
-    jitted = jax.jit(fn, inline=True)
-    return lax.platform_dependent(*args, cpu=functools.partial(in_a_branch, jitted), default=jitted)
 
 
 _stored_p = Primitive("tilepool_stored")

@@ -146,21 +146,26 @@ class Session:
         self._team.wait()
 
     def _run_passes(self, journal: Journal, scratch: Scratch | None) -> list[Buffer]:
-        settings, survey, schedules, outs = (
-            self._settings,
-            self._survey,
-            self._schedules,
-            self._outs,
-        )
+        settings, survey, schedules = self._settings, self._survey, self._schedules
         if scratch:
             self._require_scratch(scratch)
         tiles = sum(own.count(p.runs) for own, p in zip(schedules, survey.passes, strict=True))
         with _progress_bar(tiles, settings.progress) as advance:
-            parties = settings.skip, settings.crew, self._team, journal, scratch, advance
-            values = self._job.run(BetweenStores(survey, schedules, outs, *parties), self._sources)
+            executor = BetweenStores(
+                survey=survey,
+                schedules=schedules,
+                outs=self._outs,
+                skip=settings.skip,
+                crew=settings.crew,
+                team=self._team,
+                journal=journal,
+                scratch=scratch,
+                advance=advance,
+            )
+            values = self._job.run(executor, self._sources)
         self._require_one_array()
         self._write_what_is_whole(values)
-        aux = values[len(outs) :]
+        aux = values[len(self._outs) :]
         journal.save(Progress(len(schedules), finished=True, sums=aux))
         self._team.wait()
         return aux

@@ -1,0 +1,60 @@
+"""The ways to read taps that small inputs on a CPU never take: an accelerator's, and whole rows."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilepool as tp
+from tests.helpers import assert_close, noise, value_and_pullback
+from tests.pooling import reference
+from tests.pooling.test_against_loops import assert_equals_a_plain_loop
+
+few = settings(max_examples=settings().max_examples // 3)
+
+
+@few
+@given(
+    name=st.sampled_from(["max", "mean", "unpadded mean", "L2"]),
+    sizes=st.tuples(st.integers(2, 3), st.integers(2, 3)),
+    strides=st.tuples(st.integers(1, 3), st.integers(1, 3)),
+    padding=st.sampled_from([((1, 1), (1, 1)), ((0, 0), (0, 0)), ((-1, 1), (0, -1))]),
+    seed=st.integers(0, 999),
+)
+@pytest.mark.parametrize("remainder", ["drop", "partial", "center"])
+def test_whole_rows_give_what_a_plain_loop_does(name, sizes, strides, padding, remainder, seed):
+    geometry = {"window_shape": sizes, "strides": strides, "padding": padding, "dilation": (1, 1)}
+    geometry |= {"remainder": remainder, "axes": (1, 2)}
+    assert_equals_a_plain_loop(name, (2, 6, 7, 32), geometry, seed)
+
+
+class TestOnAnAccelerator:
+    @pytest.fixture(scope="class", autouse=True)
+    def default_branches(self):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+            jax.clear_caches()
+            yield
+        jax.clear_caches()
+
+    @few
+    @given(case=reference.any_geometry, seed=st.integers(0, 999))
+    @pytest.mark.parametrize("name", ["max", "max with indices", "unpadded mean", "median", "L2.5"])
+    def test_values_and_gradients_equal_a_plain_loop(self, name, case, seed):
+        assert_equals_a_plain_loop(name, *case, seed)
+
+    @pytest.mark.parametrize(("size", "stride"), [(1, 2), (3, 2), (4, 1), (9, 3), (40, 2)])
+    def test_blur_is_a_binomial_filter_over_reflections(self, size, stride):
+        def with_numpy(x):
+            weights = np.poly(-np.ones(size - 1)) / 2 ** (size - 1)
+            padded = np.pad(x, ((size - 1) // 2, size // 2), "reflect")
+            return np.convolve(padded, weights, "valid")[::stride]
+
+        matrix, x = np.float32([with_numpy(row) for row in np.eye(7)]).T, noise(7)
+        y, (gradient,) = value_and_pullback(
+            partial(tp.blur_pool, window_shape=(size,), strides=stride), x
+        )
+        assert_close((y, gradient), (matrix @ x, noise(len(y), seed=7) @ matrix))
