@@ -146,3 +146,11 @@ def test_eager_calls_read_each_store_as_it_is_then(compilations):
     again = tiled(first)
     assert not compilations
     assert_close((again, tiled(second)), (np.sin(3 * X), np.sin(2 * X)))
+
+
+def test_a_store_among_the_further_arguments_is_told_where_it_goes():
+    store = zarr.array(noise(*X.shape))
+    with pytest.raises(TypeError, match=r"is a store.* as in \(image, labels\)"):
+        tp.tile_subnet(jnp.multiply, (8, 8))(X, store)
+    with pytest.raises(TypeError, match=r"is a store.* as in \(image, labels\)"):
+        stream(jnp.multiply, X, np.empty_like(X), (8, 8), args=[store])

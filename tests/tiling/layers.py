@@ -69,11 +69,11 @@ def overlap_added(x):
     return total.at[:, places].add(jnp.stack([x, jnp.sin(x), 2 * x], 2))
 
 
-def warped(x):
+def warped(x, mode="nearest"):
     """By a fixed field that varies along every axis."""
     grids = jnp.meshgrid(*(jnp.arange(n, dtype=float) for n in x.shape), indexing="ij")
     moved = [g + 1.3 * jnp.sin(sum(grids) / 3) * (i in space(x)) for i, g in enumerate(grids)]
-    return jax.scipy.ndimage.map_coordinates(x, moved, order=1, mode="nearest")
+    return jax.scipy.ndimage.map_coordinates(x, moved, order=1, mode=mode)
 
 
 def shifted_windows(x):
@@ -150,6 +150,7 @@ LOCAL = {
     "frames": lambda x: jnp.fft.rfft(frames(x), axis=2).real.sum(2),
     "overlap and add": overlap_added,
     "warp": warped,
+    "periodic warp": functools.partial(warped, mode="wrap"),
     "out of range": lambda x: x.at[:, jnp.arange(x.shape[1]) + 2].get(mode="fill", fill_value=3),
     "blocks": lambda x: (
         whole_blocks(x, 3)
@@ -240,6 +241,11 @@ def weight_gradient(x):
     return gradient_of(lambda w: conv.apply({"params": {"kernel": w}}, x))(noise(*each(x, 3), 2, 2))
 
 
+def with_indices(x, window_shape):
+    values, indices = tp.max_pool_with_indices(x, window_shape, where=x < 2.5)
+    return jnp.sin(values).mean() + jnp.sin(indices).mean()
+
+
 def spread(x, pooled):
     return x * resized_to(pooled, x.shape[1:-1], "linear")
 
@@ -263,6 +269,11 @@ SUMMING = {
     "whole window of Flax's": lambda x: (
         x - nn.max_pool(jnp.round(x), x.shape[1:-1]) * nn.max_pool(x, x.shape[1:-1])
     ),
+    "whole window with indices": lambda x: x * with_indices(x, x.shape[1:-1]),
+    "whole columns with indices": lambda x: (
+        x * with_indices(jnp.round(x), (x.shape[1], *each(x, 3)[1:]))
+    ),
+    "whole masked window": lambda x: x - tp.min_pool(x, x.shape[1:-1], where=x > -1),
     "whole Lp window": lambda x: x / tp.lp_pool(x, x.shape[1:-1], p=3),
     "bins by a reshape": lambda x: x * bins_by_a_reshape(whole_blocks(x, 2)).prod(),
     "lax.reduce": lambda x: x * lax.reduce(x, 0.0, lambda a, b: a + b, range(x.ndim)) / x.size,
@@ -272,6 +283,9 @@ SUMMING = {
     "einsum": across_channels,
     "vdot": lambda x: x * jnp.vdot(x, convolve(x)) / x.size,
     "added into a table": binned,
+    "multiplied into a table": lambda x: (
+        x * jnp.ones(2).at[(x > 0).astype(int)].multiply(lax.stop_gradient(jnp.sign(x)))[0]
+    ),
     "bincount": lambda x: x * jnp.bincount((x > 0).astype(int).ravel(), length=2) / x.size,
     "histogram": lambda x: x * jnp.histogram(x, 3, (-1, 1))[0][1] / x.size,
     "segment maximum": lambda x: x * jax.ops.segment_max(x.ravel(), (x > 0).astype(int).ravel(), 2),

@@ -120,33 +120,49 @@ def first_extreme(
 
 @dataclasses.dataclass(frozen=True)
 class Winner:
-    """The extreme along an axis, which keeps length 1. Only the first of a tie gets a gradient."""
+    """The extreme along an axis, which keeps length 1, and its label. A label of 0 is absent.
+
+    Of a tie, only the least label gets a gradient.
+    """
 
     kind: ClassVar[str] = "winner"
     monoid: Monoid
     axis: int
 
-    def __call__(self, x: Array, present: Array) -> Sequence[Array]:
-        labels = lax.broadcasted_iota(np.int32, x.shape, x.ndim + self.axis)
-        return first_extreme(self.monoid, x, labels, present, self.axis)[:1]
+    def __call__(self, x: Array, labels: Array) -> Sequence[Array]:
+        value, label = first_extreme(self.monoid, x, labels, labels > 0, self.axis)
+        return value, jnp.where(label == jnp.iinfo(label.dtype).max, 0, label)
+
+
+def _bin_masks(x: Array, axis: int, starts: np.ndarray, stops: np.ndarray) -> list[Array]:
+    positions = along(axis, x.ndim, jnp.arange(x.shape[axis]))
+    ends = zip(starts.tolist(), stops.tolist(), strict=True)
+    return [(positions >= start) & (positions < stop) for start, stop in ends]
+
+
+def winners_of_bins(
+    monoid: Monoid, x: Array, labels: Array, axis: int, starts: np.ndarray, stops: np.ndarray
+) -> tuple[Array, Array]:
+    """The `Winner` of each of a few bins."""
+    winner, masks = Winner(monoid, axis - x.ndim), _bin_masks(x, axis, starts, stops)
+    pairs = (in_one_piece(winner, x, jnp.where(mask, labels, 0)) for mask in masks)
+    values, found = zip(*pairs, strict=True)
+    return jnp.concatenate(values, axis), jnp.concatenate(found, axis)
 
 
 def reduce_bins(
     monoid: Monoid, x: Array, axis: int, starts: np.ndarray, stops: np.ndarray
 ) -> Array:
     """Reduce `x` from each of `starts` to its stop, along one axis."""
-    length, size = x.shape[axis], int((stops - starts).max())
+    size = int((stops - starts).max())
     if not are_few_and_long(len(starts), size):
         taps = starts[:, None] + np.arange(size)
         return reduce_taps(monoid, x, axis, taps, (taps >= 0) & (taps < stops[:, None]))
-    positions, results = along(axis, x.ndim, jnp.arange(length)), []
-    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-        present = (positions >= start) & (positions < stop)
-        if monoid is SUM:
-            results.append(_sum_of(x, present, axis))
-        else:
-            results += in_one_piece(Winner(monoid, axis - x.ndim), x, present)
-    return jnp.concatenate(results, axis)
+    if monoid is SUM:
+        sums = [_sum_of(x, mask, axis) for mask in _bin_masks(x, axis, starts, stops)]
+        return jnp.concatenate(sums, axis)
+    labels = along(axis, x.ndim, 1 + jnp.arange(x.shape[axis]))
+    return winners_of_bins(monoid, x, labels, axis, starts, stops)[0]
 
 
 def reduce_taps(

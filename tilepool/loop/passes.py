@@ -78,6 +78,11 @@ class Part:
     # Those of the image that lie under each tile, by the number of a tiled axis.
     pixels: Mapping[int, Interval] = dataclasses.field(default_factory=dict)
 
+    @property
+    def box(self) -> tuple[slice, ...]:
+        """Its tiles, in the grid of its pass."""
+        return tuple(slice(i, i + n) for i, n in zip(self.corner, self.grid, strict=True))
+
 
 class Pass(NamedTuple):
     parts: Sequence[Part]

@@ -10,7 +10,16 @@ from tilepool.arrays import MAX, MIN, Monoid
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.pooling.chains import with_stencils
-from tilepool.pooling.entry import as_mask, as_real, pooled, pooled_by_monoid, presence, readable
+from tilepool.pooling.entry import (
+    as_mask,
+    as_real,
+    long_windows,
+    pooled,
+    pooled_by_monoid,
+    presence,
+    readable,
+)
+from tilepool.pooling.labelled import extremes_and_indices
 from tilepool.pooling.winners import extremes
 
 
@@ -85,6 +94,8 @@ def _extreme_pool(
 ) -> Array:
     if mask is None:
         return pooled_by_monoid(name, _extremes, monoid, windows, x)
+    if long_windows(windows):
+        return extremes_and_indices(name, monoid, windows, x, mask)[0]
     return pooled(name, _extremes, windows, (monoid,), x, mask)
 
 

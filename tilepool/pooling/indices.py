@@ -10,19 +10,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from tilepool.arrays import index_dtype
+from tilepool.arrays import MAX, index_dtype
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
-from tilepool.geometry.clipping import trimmed
 from tilepool.geometry.shapes import resized
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.graph.calls import in_one_piece
 from tilepool.graph.pooling import Unpooling
 from tilepool.loop.passes import may_be_sharded
-from tilepool.pooling.chains import on_each_backend, stencils_for
-from tilepool.pooling.entry import as_array, as_mask, as_real, pooled, presence, readable
+from tilepool.pooling.entry import as_array, as_mask, as_real
+from tilepool.pooling.labelled import extremes_and_indices
 from tilepool.pooling.stencils import Regular
-from tilepool.pooling.winners import labelled_maxima, put_back
+from tilepool.pooling.winners import put_back
 from tilepool.xla.internals import zeros_like_aval
 
 _MOST_TAPS_TRIED = 27
@@ -51,34 +50,7 @@ def max_pool_with_indices(
     """
     x = as_real(x, "max_pool_with_indices")
     windows = lay_windows(x.shape, window_shape, strides, padding, dilation, remainder, axes)
-    return _with_indices(windows, x, as_mask(where, x))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _with_indices(
-    windows: tuple[Windows, ...], x: Array, mask: Array | None
-) -> tuple[Array, Array]:
-    axes, plane = [w.axis for w in windows], tuple(x.shape[w.axis] for w in windows)
-    labels = 1 + lax.iota(index_dtype(math.prod(plane)), math.prod(plane))
-    labels = labels.reshape(resized((1,) * x.ndim, axes, plane))
-    y, indices = pooled(
-        "max_pool_with_indices", _labelled, windows, (), x, labels, mask, plane=plane
-    )
-    return y, indices
-
-
-def _labelled(
-    windows: Sequence[Windows], x: Array, labels: Array, mask: Array | None
-) -> tuple[Array, Array]:
-    operands = readable(labels, windows), readable(x, windows), presence(mask, x, windows)
-
-    def kernel(on_cpu: bool) -> tuple[Array, Array]:
-        # Windows of one element need no stencil, but then nothing would notice what is absent.
-        stencils = stencils_for(windows, x.shape, on_cpu)
-        return labelled_maxima(*operands, stencils or [Regular((trimmed(windows[0]),), on_cpu)])
-
-    y, found = on_each_backend(kernel)
-    return y, found - 1
+    return extremes_and_indices("max_pool_with_indices", MAX, windows, x, as_mask(where, x))
 
 
 def max_unpool(

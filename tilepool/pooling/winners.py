@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tilepool.arrays import MAX, MIN, MOST_UNROLLED, SUM, Index, Monoid, fold, widened
+from tilepool.arrays import MIN, MOST_UNROLLED, SUM, Index, Monoid, fold, widened
 from tilepool.graph.calls import being_read
 from tilepool.pooling.chains import much_overlapping
 from tilepool.pooling.spreading import tap_dtype
@@ -27,11 +27,11 @@ def extremes(monoid: Monoid, x: Array, present: Array | None, stencils: Sequence
     return _extremes(monoid, *_prepared(monoid, x, present, stencils)).astype(x.dtype)
 
 
-def labelled_maxima(
-    labels: Array, x: Array, present: Array | None, stencils: Sequence[Stencil]
+def labelled_extremes(
+    monoid: Monoid, labels: Array, x: Array, present: Array | None, stencils: Sequence[Stencil]
 ) -> tuple[Array, Array]:
-    """The maximum of each window and its winner's label, which is 0 where the window is empty."""
-    y, trail = _values_and_trail(MAX, *_prepared(MAX, x, present, stencils))
+    """The extreme of each window and its winner's label, which is 0 where the window is empty."""
+    y, trail = _values_and_trail(monoid, *_prepared(monoid, x, present, stencils))
     return y.astype(x.dtype), _follow(labels, trail)
 
 

@@ -41,3 +41,12 @@ def _lost(values: np.ndarray, result: np.ndarray) -> np.ndarray:
     if new:  # The comparison alone would round 64-bit integers just as the cast does.
         return (result != values) | (result.real.astype(values.dtype) != values)
     return result != values
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """Flat, for formats and transfers that do not know every dtype."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def from_bytes(flat: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return flat.view(dtype).reshape(shape)

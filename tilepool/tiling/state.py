@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from tilepool.stores.source import is_outside_memory
 from tilepool.xla import dataflow
 from tilepool.xla.internals import Jaxpr, JaxprEqn
 
@@ -19,6 +20,11 @@ T = TypeVar("T")
 _USE_THE_MODULE = (
     "Wrap the module in tilepool.linen.TileSubnet or tilepool.nnx.TileSubnet, which carry its "
     "random keys and statistics, or put it in evaluation mode."
+)
+
+_PUT_STORES_IN_X = (
+    "One of the further arguments is a store, but only the image is read tile by tile. Make it a "
+    "part of that, as in (image, labels), or load it with np.asarray if all tiles share it."
 )
 
 
@@ -88,6 +94,8 @@ def call_purely(
     except Exception as error:
         if type(error).__name__ in ("TraceContextError", "JaxTransformError"):
             error.add_note(_USE_THE_MODULE)
+        elif isinstance(error, TypeError) and any(map(is_outside_memory, before)):
+            error.add_note(_PUT_STORES_IN_X)
         raise
     known = set(map(id, before))
     after = jax.tree.leaves(watched)

@@ -68,7 +68,7 @@ def _convolved(image: Array, kernel: Array, params: Mapping[str, Any]) -> Array:
     )
 
 
-def _is_grouped(params: Mapping[str, Any]) -> bool:
+def is_grouped(params: Mapping[str, Any]) -> bool:
     return params["feature_group_count"] * params["batch_group_count"] != 1
 
 
@@ -78,7 +78,7 @@ def _fills_blocks(taps: Sequence[int], params: Mapping[str, Any]) -> bool:
         tuple(taps) == tuple(params["lhs_dilation"])
         and {*params["window_strides"], *params["rhs_dilation"]} == {1} != set(taps)
         and tuple(params["padding"]) == tuple((k - 1, k - 1) for k in taps)
-        and not _is_grouped(params)
+        and not is_grouped(params)
     )
 
 
@@ -95,7 +95,7 @@ def _block_by_block(image: Array, kernel: Array, params: Mapping[str, Any]) -> A
 
 def _plane_copies(taps: Sequence[int], params: Mapping[str, Any]) -> float:
     """How often a convolution copies its input to run plane by plane, or 0 if it does not."""
-    if len(taps) != 3 or _is_grouped(params):
+    if len(taps) != 3 or is_grouped(params):
         return 0
     copies = taps[0] * params["lhs_dilation"][0] / params["window_strides"][0]
     return copies if copies <= _MOST_PLANE_COPIES else 0

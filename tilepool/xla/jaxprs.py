@@ -8,8 +8,15 @@ import numpy as np
 
 from tilepool.xla.internals import ClosedJaxpr, Jaxpr, Literal, ShapedArray, eval_jaxpr
 
-# Made afresh by every trace, and never part of the value that an equation computes.
-_DERIVATIVE_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "transpose", "policy")
+# Rules and policies, which may be made afresh by every trace and never change a value.
+_FOR_DERIVATIVES = (
+    "jvp_jaxpr_fun",
+    "fwd_jaxpr_thunk",
+    "bwd",
+    "out_trees",
+    "transpose",
+    "policy",
+)
 
 
 def is_jaxpr(value: Any) -> bool:
@@ -49,7 +56,7 @@ def fingerprint(value: Any) -> Hashable:
     if is_jaxpr(value):
         return _jaxpr_fingerprint(*opened(value))
     if isinstance(value, Mapping):
-        return tuple((k, fingerprint(v)) for k, v in value.items() if k not in _DERIVATIVE_RULES)
+        return tuple((k, fingerprint(v)) for k, v in value.items() if k not in _FOR_DERIVATIVES)
     if isinstance(value, tuple | list):
         return tuple(map(fingerprint, value))
     if isinstance(value, jax.core.Tracer):

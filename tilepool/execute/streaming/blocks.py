@@ -41,7 +41,7 @@ def rows_of(
         first, stop, dim = np.zeros(count, np.int64), np.ones(count, np.int64), None
         for part, frame in zip(parts, frames, strict=True):
             if span := frame[a]:
-                own, dim = slice(part.corner[a], part.corner[a] + part.grid[a]), span.axis
+                own, dim = part.box[a], span.axis
                 first[own], stop[own] = span.starts, np.add(span.starts, span.size)
         window = Interval(first, stop)
         used = (owned and owned[a]) or window

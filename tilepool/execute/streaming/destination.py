@@ -27,6 +27,13 @@ class Landmark(NamedTuple):
     ends: list[tuple[int, int]]
     checksum: int
 
+    def packed(self) -> np.ndarray:
+        return np.array([self.checksum, *np.ravel(self.ends)], np.int64)
+
+    @classmethod
+    def unpacked(cls, numbers: np.ndarray) -> "Landmark":
+        return cls(numbers[1:].reshape(-1, 2).tolist(), int(numbers[0]))
+
 
 class Destination:
     """A leaf of `out`. `fill` is `fill_value` in its dtype, where tiles may be skipped.
@@ -101,18 +108,13 @@ class Destination:
         with self.backing.lock:
             return zlib.crc32(np.asarray(self._store[tuple(slice(*e) for e in ends)]).tobytes())
 
-    def best_landmark(self) -> np.ndarray:
-        """As its checksum and then its ends, which are all zero if there is none."""
+    def best_landmark(self) -> Landmark:
+        """Its ends are all zero if there is none."""
         nowhere = Landmark([(0, 0)] * len(self.result.shape), 0)
-        ends, checksum = self.landmarks.get("varied", next(iter(self.landmarks.values()), nowhere))
-        return np.array([checksum, *np.ravel(ends)], np.int64)
+        return self.landmarks.get("varied", next(iter(self.landmarks.values()), nowhere))
 
-    def still_has(self, landmark: np.ndarray) -> bool:
-        checksum, ends = landmark[0], landmark[1:].reshape(-1, 2)
-        return not ends.any() or self._checksum(ends.tolist()) == checksum
-
-    def still_has_its_landmarks(self) -> bool:
-        return all(self._checksum(ends) == checksum for ends, checksum in self.landmarks.values())
+    def still_has(self, landmark: Landmark) -> bool:
+        return not np.any(landmark.ends) or self._checksum(landmark.ends) == landmark.checksum
 
     def write_whole(self, value: ArrayLike) -> None:
         self.write(everything(self.result.shape), self.finished(np.asarray(value)))

@@ -21,6 +21,7 @@ from tilepool.execute.streaming.survey import Stored, Survey, Surveyed
 from tilepool.execute.streaming.team import Team
 from tilepool.geometry.shapes import Shape
 from tilepool.loop.passes import Pass
+from tilepool.stores.casts import from_bytes
 from tilepool.stores.regions import everything
 from tilepool.stores.reshaped import Readable, reshaped
 from tilepool.stores.source import Source
@@ -76,7 +77,7 @@ class BetweenStores:
         sums = {i: np.zeros(t.shape, t.dtype) for i, t in surveyed.sums.items()}
         done = found.tile if found.passes == self._number else ()
         for total, saved in zip(sums.values(), found.sums if done else (), strict=False):
-            total[...] = saved.view(total.dtype).reshape(total.shape)
+            total[...] = from_bytes(saved, total.shape, total.dtype)
         self.advance(schedule.count(surveyed.runs, done) if done else 0)
 
         def report(tile: tuple[int, ...], count: int) -> None:

@@ -18,6 +18,7 @@ import numpy as np
 
 from tilepool.execute.streaming.destination import Destination, Landmark
 from tilepool.execute.streaming.team import Team
+from tilepool.stores.casts import as_bytes
 
 FORMAT = 1
 _REST_AFTER_SAVING = 4  # Times as long as the saving took.
@@ -72,7 +73,7 @@ class Journal:
                 )
         for out, landmarks in zip(self._outs, header["landmarks"], strict=True):
             out.landmarks = {kind: Landmark(*fields) for kind, fields in landmarks.items()}
-            if not out.still_has_its_landmarks():
+            if not all(map(out.still_has, out.landmarks.values())):
                 raise ValueError(
                     f"{out.name} no longer holds what the journal {self.path} says was written."
                     f"\nOpen the same array again, without overwriting it. {_START_AGAIN}"
@@ -98,10 +99,9 @@ class Journal:
             "tile": progress.tile,
             "finished": progress.finished,
         }
-        sums = (np.ascontiguousarray(s).reshape(-1).view(np.uint8) for s in progress.sums)
         draft = self.path.with_name(self.path.name + ".draft")
         with draft.open("wb") as file:
-            np.savez(file, *sums, header=json.dumps(header).encode())
+            np.savez(file, *map(as_bytes, progress.sums), header=json.dumps(header).encode())
         os.replace(draft, self.path)
         self._rests_until = (now := time.monotonic()) + _REST_AFTER_SAVING * (now - start)
 

@@ -68,8 +68,7 @@ class Pipeline:
         self._sums, self._skip, self._sums_need_all = sums, skip, sums_need_all
         self._part_at = np.zeros(surveyed.runs.shape, np.int16)
         for number, part in enumerate(surveyed.one.parts):
-            own = (slice(i, i + n) for i, n in zip(part.corner, part.grid, strict=True))
-            self._part_at[*own] = number
+            self._part_at[part.box] = number
         self._stopped = threading.Event()
 
     def run(

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilepool.execute.streaming.blocks import Blocks, Place
 from tilepool.geometry.sizes import spell_bytes
+from tilepool.stores.casts import as_bytes
 from tilepool.stores.regions import Region, ranges, region_shape, within
 
 
@@ -31,7 +32,7 @@ class Scratch:
     def write(self, name: str, array: np.ndarray) -> None:
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        path.write_bytes(as_bytes(array).data)
 
     def read(self, name: str, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         """A mapping of the file, so that a part of it costs only that part."""

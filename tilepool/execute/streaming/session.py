@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tilepool.execute.job import Buffer, Job
-from tilepool.execute.streaming.destination import Destination
+from tilepool.execute.streaming.destination import Destination, Landmark
 from tilepool.execute.streaming.executor import BetweenStores
 from tilepool.execute.streaming.identity import digest, identity, where_known
 from tilepool.execute.streaming.journal import Journal, Progress
@@ -21,6 +21,7 @@ from tilepool.execute.streaming.schedule import Schedule, schedule
 from tilepool.execute.streaming.scratch import Scratch
 from tilepool.execute.streaming.survey import Survey
 from tilepool.execute.streaming.team import Team
+from tilepool.stores.casts import from_bytes
 from tilepool.stores.source import Source
 
 _SHARE_STORED_IN_MEMORY = 0.25  # Of the room for buffers.
@@ -89,7 +90,7 @@ class Session:
         if self._team.all(journal.found.finished):
             types = (result.type for result in self._job.results[len(self._outs) :])
             pairs = zip(journal.found.sums, types, strict=True)
-            aux = [saved.view(t.dtype).reshape(t.shape) for saved, t in pairs]
+            aux = [from_bytes(saved, t.shape, t.dtype) for saved, t in pairs]
         else:
             with self._cleared_unless_resumable(scratch):
                 aux = self._run_passes(journal, scratch)
@@ -173,7 +174,7 @@ class Session:
     def _require_one_array(self) -> None:
         """One path may lead to a different disk on each host, and a wrapper to any part of it."""
         for out in self._outs if self._team.size > 1 else ():
-            marks = self._team.gathered(out.best_landmark())
+            marks = map(Landmark.unpacked, self._team.gathered(out.best_landmark().packed()))
             if not self._team.all(all(map(out.still_has, marks))):
                 raise ValueError(
                     f"The processes shared the work, but {out.name} lacks what another wrote, so "

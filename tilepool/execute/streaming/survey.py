@@ -143,8 +143,7 @@ class Survey:
         kept = np.ones(grid_of(one.parts), bool)
         if self._mask and any(canvas.role is Role.OUTPUT for canvas in one.canvases):
             for part in one.parts:
-                own = (slice(i, i + n) for i, n in zip(part.corner, part.grid, strict=True))
-                kept[*own] = self._mask.keeps(part.pixels)
+                kept[part.box] = self._mask.keeps(part.pixels)
         return kept
 
     def _settle_what_runs(self, surveyed: Surveyed) -> None:

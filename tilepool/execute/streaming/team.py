@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 
 from tilepool.stores.adapters import adapted
 from tilepool.stores.backing import Backing
+from tilepool.stores.casts import as_bytes, from_bytes
 
 
 class _FailedElsewhere(RuntimeError):
@@ -34,9 +35,8 @@ class Team(NamedTuple):
         if not _all_are_well(True):
             raise _FailedElsewhere("The stream has failed in another process, which has the cause.")
         # As bytes, which no setting of JAX's narrows.
-        flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        stack = multihost_utils.process_allgather(flat)
-        return stack.view(array.dtype).reshape(self.size, *array.shape)
+        stack = multihost_utils.process_allgather(as_bytes(array))
+        return from_bytes(stack, (self.size, *array.shape), array.dtype)
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:

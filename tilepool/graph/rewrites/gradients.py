@@ -6,6 +6,7 @@ from jax import Array, lax
 
 from tilepool.graph.nodes import Node
 from tilepool.graph.rewrites.registry import Rewrite, rewrites
+from tilepool.xla.convolutions import is_grouped
 
 _MOST_TAPS = 49
 
@@ -16,8 +17,7 @@ def _weight_gradient_as_sums(node: Node) -> Rewrite | None:
     params, (x, window), (result,) = node.params, node.inputs, node.outputs
     (n, c, *space), (o, i, *taps), (out_n, out_c, *out_space) = params["dimension_numbers"]
     counts, lengths = [result.shape[d] for d in out_space], [window.shape[d] for d in taps]
-    is_grouped = params["feature_group_count"] * params["batch_group_count"] != 1
-    if is_grouped or not (x.from_image and window.from_image):
+    if is_grouped(params) or not (x.from_image and window.from_image):
         return None
     if not 0 < np.prod(counts) <= min(_MOST_TAPS, np.prod(lengths)):
         return None

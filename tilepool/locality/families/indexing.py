@@ -1,6 +1,6 @@
 """Gathers and scatters. They are local along an axis whose indices do not depend on the data."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
@@ -10,12 +10,12 @@ from jax import Array, lax
 
 from tilepool.arrays import along
 from tilepool.geometry.link import Table
-from tilepool.graph import static
-from tilepool.graph.nodes import Node, Value, ancestors
+from tilepool.graph.indices import entries_of
+from tilepool.graph.nodes import Node, ancestors
 from tilepool.locality.rules import Path, Site, emitter, others, reduced, rule
 
-SCATTERS = ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
-REDUCING_SCATTERS = ("scatter-add", "scatter-sub", "scatter-min", "scatter-max")
+REDUCING_SCATTERS = ("scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
+SCATTERS = ("scatter", *REDUCING_SCATTERS)
 _LARGEST_SMALL_TABLE = 2**16
 _Indices = TypeVar("_Indices", Array, np.ndarray)
 
@@ -30,57 +30,26 @@ class _Component(NamedTuple):
     values: np.ndarray | None  # If they depend on nothing else.
 
 
-def _sources(indices: Value) -> Iterator[tuple[Value, int | None]]:
-    """For each entry of the index vectors, the value that holds it, and its place in there."""
-    node, last = indices.producer, len(indices.shape) - 1
-    if node and node.name == "concatenate" and node.params["dimension"] == last:
-        for piece in node.inputs:
-            yield from _sources(piece)
-    elif indices.shape[last] == 1:
-        yield indices, None
-    else:
-        yield from ((indices, number) for number in range(indices.shape[last]))
-
-
-def _before_broadcasting(value: Value) -> tuple[Value, list[int]]:
-    """The value that was broadcast to give this one, and where its axes went."""
-    dims = list(range(len(value.shape)))
-    while (node := value.producer) and node.name == "broadcast_in_dim":
-        value, dims = node.inputs[0], [dims[dim] for dim in node.params["broadcast_dimensions"]]
-    return value, dims
-
-
-def _ranges(indices: Array, entry: int | None) -> list[tuple[Array, Array]]:
-    indices = indices if entry is None else indices[..., entry]
-    rest = [others(indices.ndim, [dim]) for dim in range(indices.ndim)]
-    return [(jnp.min(indices, axes), jnp.max(indices, axes)) for axes in rest]
-
-
 def _static_components(node: Node, dims: Sequence[int], sizes: Sequence[int]) -> list[_Component]:
     """The entries of the index vectors that keep to a narrow band, each along its own axis."""
     x, indices = node.inputs[:2]
     found: dict[int, _Component] = {}
-    for number, (source, entry) in enumerate(_sources(indices)):
-        dim, length = dims[number], x.shape[dims[number]]
+    for number, entry in enumerate(entries_of(indices)):
+        dim, length, source = dims[number], x.shape[dims[number]], entry.source
         has_room = isinstance(length, int) and sizes[dim] < length
-        if not (source.static and has_room) or 0 in source.shape:
+        if not (entry.is_known and has_room):
             continue
-        index_dims: Sequence[int] = range(len(source.shape) - 1)
-        if entry is None:
-            source, index_dims = _before_broadcasting(source)
-        is_vector = sum(n > 1 for n in source.shape) == 1 and entry is None
+        is_vector = sum(n > 1 for n in source.shape) == 1 and entry.place is None
         # A tile may round a float differently from the planner, unless it is given the result.
         floats = any(value.inexact for step in ancestors([source]) for value in step.outputs)
         margin, candidates = int(floats and not is_vector), []
-        ranges = static.evaluate([source], _ranges, entry)
-        for index_dim, (least, most) in zip(index_dims, ranges, strict=True):
+        for index_dim, least, most in entry.extents():
             if len(least) > 1 and index_dim not in found:
-                least, most = least.astype(np.int64), most.astype(np.int64)
                 room = length - sizes[dim]
                 first, last = (least - margin).clip(0, room), (most + margin).clip(0, room)
                 table = Table(first, last + sizes[dim] - 1, _ratio(first, length))
                 values = least if is_vector else None
-                candidates.append(_Component(number, dim, int(index_dim), table, values))
+                candidates.append(_Component(number, dim, index_dim, table, values))
         best = min(candidates, key=lambda component: component.table.width, default=None)
         if best and best.table.width <= length / 2:
             found[best.index_dim] = best

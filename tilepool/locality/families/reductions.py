@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from tilepool.arrays import MAX, MIN, along
 from tilepool.graph.nodes import Node
-from tilepool.graph.pooling import first_extreme
+from tilepool.graph.pooling import Winner, first_extreme
 from tilepool.locality.families.indexing import scatter_into_a_window, scattered_to
 from tilepool.locality.rules import Path, Site, kept, others, reduced, rule
 
@@ -153,20 +153,24 @@ def _labels(site: Site, dim: int) -> Array:
     return along(dim, site.arrays[0].ndim, site.operands[0].coordinates(dim))
 
 
-def _winner_part(site: Site) -> list[Array]:
-    node, x, present = site.node, site.arrays[0], _owned(site)
-    if node.name == "winner":
-        dim = _axis_of(node)
-        labels = _labels(site, dim)
-        return list(first_extreme(_monoid(node), x, labels, present & site.arrays[1], dim))
-    (dim,) = _reduced_dims(node)
-    parts = first_extreme(_monoid(node), x, _labels(site, dim), present, dim)
-    return [part.squeeze(dim) for part in parts]
+def _winner_part(site: Site) -> Sequence[Array]:
+    x, labels = site.arrays
+    return site.node.run(x, jnp.where(_owned(site), labels, 0))
 
 
 def _winner_whole(node: Node, values: Array, labels: Array) -> list[Array]:
-    value, label = first_extreme(_monoid(node), values, labels, labels < np.iinfo(np.int32).max, 0)
-    return [(value if node.name == "winner" else label)[0].astype(node.outputs[0].dtype)]
+    return [part[0] for part in Winner(_monoid(node), 0)(values, labels)]
+
+
+def _argument_part(site: Site) -> list[Array]:
+    (x,), (dim,) = site.arrays, _reduced_dims(site.node)
+    parts = first_extreme(_monoid(site.node), x, _labels(site, dim), _owned(site), dim)
+    return [part.squeeze(dim) for part in parts]
+
+
+def _argument_whole(node: Node, values: Array, labels: Array) -> list[Array]:
+    _, label = first_extreme(_monoid(node), values, labels, labels < np.iinfo(np.int32).max, 0)
+    return [label[0].astype(node.outputs[0].dtype)]
 
 
 def _ranks(values: Array) -> Array:
@@ -213,6 +217,10 @@ def _sum_whole(node: Node, parts: Array) -> list[Array]:
     return [parts.sum(0).astype(node.outputs[0].dtype)]
 
 
+def _product_whole(node: Node, parts: Array) -> list[Array]:
+    return [lax.reduce_prod(parts, (0,))]
+
+
 def _sum_part(site: Site) -> list[Array]:
     (x,) = site.arrays
     return _simple_part(dataclasses.replace(site, arrays=[x.astype(_wide(x.dtype))]))
@@ -248,9 +256,11 @@ REDUCERS: dict[str, Reducer] = {
     **dict.fromkeys(_SIMPLE, Reducer(_simple_part, _simple_whole)),
     "reduce_sum": Reducer(_sum_part, _sum_whole, additive=True),
     **dict.fromkeys(_EXTREMES.values(), Reducer(_extreme_part, _extreme_whole, 2)),
-    **dict.fromkeys(["argmax", "argmin", "winner"], Reducer(_winner_part, _winner_whole, 2)),
+    **dict.fromkeys(["argmax", "argmin"], Reducer(_argument_part, _argument_whole, 2)),
+    "winner": Reducer(_winner_part, _winner_whole, 2),
     "scatter-add": Reducer(_scattered_part, _sum_whole, additive=True),
     "scatter-sub": Reducer(_scattered_part, _sum_whole, additive=True),
+    "scatter-mul": Reducer(functools.partial(_scattered_part, identity=1), _product_whole),
     **dict.fromkeys(_EXTREMES, Reducer(_scattered_extreme_part, _extreme_whole, 2)),
     "dot_general": Reducer(_dot_part, _sum_whole, additive=True),
     "moments": Reducer(_moments_part, _moments_whole, 3),
