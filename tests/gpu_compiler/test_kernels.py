@@ -24,9 +24,7 @@ def test_small_windows_take_one_kernel_each_way(pool, most, size, stride):
     ("pool", "size", "stride", "most"),
     [
         (tp.max_pool, 9, 1, 3),
-        *((pool, 3, stride, 2) for pool in (tp.lp_pool, tp.blur_pool) for stride in (1, 2)),
-        (tp.median_pool, 3, 1, 2.2),
-        (tp.median_pool, 3, 2, 3.6),
+        *((pool, 3, s, 2) for pool in (tp.lp_pool, tp.blur_pool, tp.median_pool) for s in (1, 2)),
     ],
 )
 def test_the_rest_of_the_family_moves_few_bytes_and_scatters_none(pool, size, stride, most):
@@ -65,3 +63,15 @@ def test_so_it_has_on_a_mesh():
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         program = compiled(both_ways(tiled), IMAGE, IMAGE, sharding=jax.NamedSharding(mesh, rows))
     assert_the_host_never_waits(program)
+
+
+@pytest.mark.parametrize(("size", "options"), [(40, {}), (3, {"remainder": "shift"}), (99, {})])
+def test_the_gradient_of_any_reducer_needs_no_scatter(size, options):
+    x = jax.ShapeDtypeStruct((4, 64 if size < 99 else 8, 8), np.float32)
+    padding = "VALID" if options else "SAME"
+    assert not traffic(lambda x: tp.pool(jnp.var, x, (size,), 2, padding, **options), x).scatters
+
+
+def test_the_default_step_is_that_of_the_device_and_not_of_the_host():
+    text = compiled(tp.tile_subnet(jnp.sin, (64, 64), tp.Concat()), IMAGE).as_text()
+    assert '"known_trip_count":{"n":"4"}' in text

@@ -31,15 +31,17 @@ def test_whole_rows_give_what_a_plain_loop_does(name, sizes, strides, padding, r
     assert_equals_a_plain_loop(name, (2, 6, 7, 32), geometry, seed)
 
 
-class TestOnAnAccelerator:
-    @pytest.fixture(scope="class", autouse=True)
-    def default_branches(self):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
-            jax.clear_caches()
-            yield
+@pytest.fixture(scope="class")
+def default_branches():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
         jax.clear_caches()
+        yield
+    jax.clear_caches()
 
+
+@pytest.mark.usefixtures("default_branches")
+class TestOnAnAccelerator:
     @few
     @given(case=reference.any_geometry, seed=st.integers(0, 999))
     @pytest.mark.parametrize("name", ["max", "max with indices", "unpadded mean", "median", "L2.5"])

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,10 @@ from tilepool.geometry.shapes import Shape
 from tilepool.loop import frames
 from tilepool.loop.frames import Frame
 from tilepool.loop.primitive import Body, Route, sweep
+from tilepool.xla.fusion import on_each_backend
 from tilepool.xla.internals import ShapedArray
 
+T = TypeVar("T")
 # Positions per step: what stays in a CPU's cache, and what keeps an accelerator busy.
 _STEP_POSITIONS_ON_CPU = 64 * 64
 _STEP_POSITIONS = 512 * 512
@@ -84,33 +86,65 @@ class Part:
         return tuple(slice(i, i + n) for i, n in zip(self.corner, self.grid, strict=True))
 
 
+class StepSizes(NamedTuple):
+    """How many tiles run at once."""
+
+    on_cpu: int
+    elsewhere: int
+
+    @classmethod
+    def always(cls, tiles: int) -> "StepSizes":
+        return cls(tiles, tiles)
+
+    @classmethod
+    def to_keep_busy(cls, count: int, positions: int) -> "StepSizes":
+        """For `count` tiles of so many positions, with as few fillers as can be at the end."""
+        most = (max(1, n // positions) for n in (_STEP_POSITIONS_ON_CPU, _STEP_POSITIONS))
+        return cls(*(ceil_div(count, ceil_div(count, tiles)) for tiles in most))
+
+    def at_most(self, tiles: int) -> "StepSizes":
+        return StepSizes(min(self.on_cpu, tiles), min(self.elsewhere, tiles))
+
+    def on(self, cpu: bool) -> int:
+        return self.on_cpu if cpu else self.elsewhere
+
+
 class Pass(NamedTuple):
     parts: Sequence[Part]
     canvases: Sequence[Canvas]
-    tiles_per_step: int | None = None  # By default, enough to keep the backend busy.
+    step_sizes: StepSizes
     # Inputs that later passes read too. They follow the results, so that gradients add up in place.
     handed_on: tuple[int, ...] = ()
 
-    def steps(self, types: Sequence[ShapedArray]) -> tuple[list[Route], list[Body]]:
-        """The routes and bodies of a sweep over inputs of `types`."""
+    def with_step(self, types: Sequence[ShapedArray], run: Callable[[int], T]) -> T:
+        """`run(tiles_per_step)`. Where backends differ in that, one is chosen when lowering."""
+        most = max(math.prod(part.grid) if part.batchable else 1 for part in self.parts)
         # vmap folds tiles into a convolution's batch, which would shuffle it between devices.
-        step = 1 if any(map(may_be_sharded, types)) else self.tiles_per_step
+        sizes = self.step_sizes.at_most(1 if any(map(may_be_sharded, types)) else most)
+        if sizes.on_cpu == sizes.elsewhere:
+            return run(sizes.on_cpu)
+        return on_each_backend(lambda on_cpu: run(sizes.on(on_cpu)))
+
+    def steps(self, types: Sequence[ShapedArray], step: int) -> tuple[list[Route], list[Body]]:
+        """The routes and bodies of a sweep over inputs of `types`."""
         shapes = [leaf.shape for leaf in types]
         routes = [self._route(part, shapes, step) for part in self.parts]
         return routes, [_body(*pair) for pair in zip(self.parts, routes, strict=True)]
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        routes, bodies = self.steps([jax.typeof(x) for x in inputs])
-        shapes = [canvas.shape for canvas in self.canvases]
-        totals = sweep(routes, bodies, inputs, shapes, handed_on=self.handed_on)
+        types, shapes = list(map(jax.typeof, inputs)), [canvas.shape for canvas in self.canvases]
+
+        def swept(step: int) -> list[Array]:
+            return sweep(*self.steps(types, step), inputs, shapes, handed_on=self.handed_on)
+
+        totals = self.with_step(types, swept)
         return [*map(Canvas.settled, self.canvases, totals), *totals[len(shapes) :]]
 
-    def _route(self, part: Part, shapes: Sequence[Any], step: int | None) -> Route:
-        count = math.prod(part.grid)
+    def _route(self, part: Part, shapes: Sequence[Any], step: int) -> Route:
         writes = zip(part.writes, self.canvases, strict=True)
         return Route(
             part.grid,
-            min(step or default_step(part), count) if part.batchable else 1,
+            min(step, math.prod(part.grid)) if part.batchable else 1,
             tuple(frames.inside(*pair) for pair in zip(part.reads, shapes, strict=True)),
             tuple(frames.inside(write.frame, canvas.shape) for write, canvas in writes),
         )
@@ -121,21 +155,12 @@ def may_be_sharded(leaf: ShapedArray) -> bool:
     return any(leaf.sharding.spec) or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
-def tiles_to_keep_busy(positions: int) -> int:
-    """How many tiles of so many positions to run at once."""
-    wanted = _STEP_POSITIONS_ON_CPU if jax.default_backend() == "cpu" else _STEP_POSITIONS
-    return max(1, wanted // positions)
-
-
-def in_even_steps(count: int, most: int) -> int:
-    """Tiles per step, so that the last step has as few fillers as it can."""
-    return ceil_div(count, ceil_div(count, most))
-
-
-def default_step(part: Part) -> int:
+def default_steps(parts: Sequence[Part]) -> StepSizes:
+    """Those for the part with the most tiles."""
+    part = max(parts, key=lambda part: math.prod(part.grid))
     everything = [*part.reads, *(write.frame for write in part.writes)]
     positions = max(math.prod(span.size for span in frame if span) for frame in everything)
-    return in_even_steps(math.prod(part.grid), tiles_to_keep_busy(positions))
+    return StepSizes.to_keep_busy(math.prod(part.grid), positions)
 
 
 def _weighted(result: Array, weights: Array) -> Array:

@@ -16,11 +16,10 @@ from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.clipping import without_idle_steps
 from tilepool.geometry.windows import Windows, lay_windows
-from tilepool.pooling.chains import on_each_backend
 from tilepool.pooling.entry import as_array, pooled
 from tilepool.pooling.stencils import Regular
 from tilepool.pooling.taps import gathered
-from tilepool.xla.fusion import apart
+from tilepool.xla.fusion import apart, on_each_backend
 from tilepool.xla.linear import linear
 
 _MOST_FUSED_TAPS = 5

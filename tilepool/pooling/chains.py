@@ -1,13 +1,11 @@
 """Turns windows into a chain of stencils: one for all axes if they are small, or else one each."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax.numpy as jnp
-from jax import lax
 
 from tilepool.geometry.clipping import Clipped, clipped, is_sparse, trimmed
 from tilepool.geometry.link import ceil_div
@@ -15,18 +13,13 @@ from tilepool.geometry.shapes import Shape
 from tilepool.geometry.windows import Windows
 from tilepool.pooling.stencils import Listed, Regular, Stencil
 from tilepool.pooling.taps import has_long_rows
+from tilepool.xla.fusion import on_each_backend
 
 T = TypeVar("T")
 _MOST_JOINT_TAPS = 27
 # For windows that overlap or are padded, on a CPU, which then gathers whole rows.
 _MOST_JOINT_ROWS, _SHORTEST_JOINT_ROW = 9, 32
 _MOST_SHIFTED_OVERLAP = 8
-
-
-def on_each_backend(kernel: Callable[[bool], T]) -> T:
-    """`kernel(on_cpu)`. Both are traced, and the one for the device is chosen when lowering."""
-    cpu, default = (functools.partial(kernel, on_cpu) for on_cpu in (True, False))
-    return lax.platform_dependent(cpu=cpu, default=default)
 
 
 def with_stencils(

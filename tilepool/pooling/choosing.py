@@ -36,9 +36,18 @@ def _padding(w: Windows | Clipped) -> tuple[int, int, int]:
 
 
 class Taps:
-    """The taps of `windows` in some arrays, each given with the value that pads it."""
+    """The taps of `windows` in some arrays, each given with the value that pads it.
 
-    def __init__(self, windows: Sequence[Windows], *arrays: tuple[Array, Any]) -> None:
+    `seen` turns the arrays' taps into those that a rule gets.
+    """
+
+    def __init__(
+        self,
+        windows: Sequence[Windows],
+        *arrays: tuple[Array, Any],
+        seen: Callable[..., Sequence[Array]] = lambda *taps: taps,
+    ) -> None:
+        self._seen = seen
         self.windows = _cheapest(windows)
         self.size = math.prod(w.size for w in self.windows)
         if self.size > _MOST_TAPS:
@@ -51,14 +60,14 @@ class Taps:
         def padded(x: Array, fill: Array) -> Array:
             return lax.pad(x, fill, [ends.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
 
-        self.arrays = [unfused(padded, x, np.array(fill, x.dtype)) for x, fill in arrays]
+        self._arrays = [unfused(padded, x, np.array(fill, x.dtype)) for x, fill in arrays]
 
-    def __getitem__(self, number: Index) -> list[Array]:
-        arrays = self.arrays
+    def __getitem__(self, number: Index) -> Sequence[Array]:
+        arrays = self._arrays
         for w in reversed(self.windows):
             number, tap = divmod(number, w.size)
             arrays = [_tap_along(w, x, tap) for x in arrays]
-        return arrays
+        return self._seen(*arrays)
 
     def scan(self, step: Callable[..., T], carry: T) -> T:
         """Apply `carry = step(carry, number, *taps)` for each tap, in row-major order.
@@ -90,14 +99,23 @@ def _tap_along(w: Windows | Clipped, x: Array, tap: Index) -> Array:
     return lax.slice_in_dim(x, 0, reach, w.stride, w.axis)
 
 
-def chosen(x: Array, windows: Sequence[Windows], numbers: Array, otherwise: float) -> Array:
-    """Tap `numbers` of each window, or `otherwise` where the number is negative."""
-    gather, spread = (functools.partial(fn, tuple(windows)) for fn in (_gathered, _spread))
+def chosen(
+    x: Array, windows: Sequence[Windows], choices: Sequence[Array], otherwise: float
+) -> Array:
+    """The mean of one or two chosen taps of each window, or `otherwise` where they are negative."""
+
+    def mean(x: Array, *choices: Array) -> Array:
+        shares = (_gathered(windows, x, numbers) / len(choices) for numbers in choices)
+        return jnp.where(choices[0] < 0, 0, functools.reduce(jnp.add, shares))
+
+    def transposed(cotangent: Array, *choices: Array) -> Array:
+        return _spread(windows, cotangent, choices) / len(choices)
+
     # The gradient of a gather is a scatter, which on a GPU adds in another order at each run.
     values = lax.platform_dependent(
-        x, numbers, cpu=gather, default=functools.partial(linear, gather, spread)
+        x, *choices, cpu=mean, default=functools.partial(linear, mean, transposed)
     )
-    return jnp.where(numbers < 0, otherwise, values)
+    return values + jnp.where(choices[0] < 0, otherwise, 0).astype(values.dtype)
 
 
 def narrow_numbers(windows: Sequence[Windows], numbers: Array) -> Array:
@@ -105,9 +123,10 @@ def narrow_numbers(windows: Sequence[Windows], numbers: Array) -> Array:
     return numbers.astype(tap_dtype(math.prod(w.size for w in _cheapest(windows))))
 
 
-def _spread(windows: Sequence[Windows], cotangent: Array, numbers: Array) -> Array:
-    def if_chosen(tap: Array, share: Array, number: Array) -> Array:
-        return jnp.where((tap >= 0) & (number == tap.astype(number.dtype)), share, 0)
+def _spread(windows: Sequence[Windows], cotangent: Array, choices: Sequence[Array]) -> Array:
+    def if_chosen(tap: Array, share: Array, *choices: Array) -> Array:
+        shares = (jnp.where((tap >= 0) & (n == tap.astype(n.dtype)), share, 0) for n in choices)
+        return functools.reduce(jnp.add, shares)
 
     def along_the_rest(rest: Sequence[Listed], outer: Array, *per_window: Array) -> Array:
         if not rest:
@@ -122,9 +141,9 @@ def _spread(windows: Sequence[Windows], cotangent: Array, numbers: Array) -> Arr
     axes = _cheapest(windows)
     even = tuple(w for w in axes if isinstance(w, Windows) and not w.shift)
     if len(even) == len(axes):
-        return Regular(even, on_cpu=False).spread(if_chosen, (cotangent, numbers), ())
+        return Regular(even, on_cpu=False).spread(if_chosen, (cotangent, *choices), ())
     stencils = [listed(w, on_cpu=False) for w in axes]
-    return along_the_rest(stencils, jnp.int32(0), cotangent, numbers)
+    return along_the_rest(stencils, jnp.int32(0), cotangent, *choices)
 
 
 def _gathered(windows: Sequence[Windows], x: Array, numbers: Array) -> Array:

@@ -17,10 +17,11 @@ from tilepool.geometry.clipping import trimmed
 from tilepool.geometry.shapes import resized
 from tilepool.geometry.windows import Windows
 from tilepool.graph.pooling import winners_of_bins
-from tilepool.pooling.chains import on_each_backend, stencils_for
+from tilepool.pooling.chains import stencils_for
 from tilepool.pooling.entry import long_windows, pooled, presence, readable
 from tilepool.pooling.stencils import Regular
 from tilepool.pooling.winners import labelled_extremes
+from tilepool.xla.fusion import on_each_backend
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -1,6 +1,7 @@
 """Median pooling by counting, which vectorises where sorting does not."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.pooling.choosing import Taps, chosen, narrow_numbers
 from tilepool.pooling.entry import as_mask, as_real, pooled, presence, readable
-from tilepool.xla.fusion import barrier, unfused
+from tilepool.xla.fusion import apart, on_each_backend
 
 _ABSENT, _PRESENT, _NAN = np.arange(3, dtype=np.int8)
 _MOST_COMPARED = 9  # Up to here all pairs are compared. Beyond, the median is found bit by bit.
@@ -49,14 +50,12 @@ def median_pool(
 @functools.partial(jax.jit, static_argnums=0)
 def _median_pool(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Array:
     values = readable(x, windows)
-    middle = unfused(
-        functools.partial(_middle_taps, windows),
-        lax.stop_gradient(values),
-        presence(mask, x, windows),
-    )
-    middle, wide = barrier(middle), widened(values)
-    y: Any = sum(chosen(wide, windows, numbers, jnp.nan) / len(middle) for numbers in middle)
-    return narrowed(y, x)
+    operands = lax.stop_gradient(values), presence(mask, x, windows)
+
+    def search(on_cpu: bool) -> list[Array]:
+        return apart(on_cpu, functools.partial(_middle_taps, on_cpu, windows), *operands)
+
+    return narrowed(chosen(widened(values), windows, on_each_backend(search), jnp.nan), x)
 
 
 def _sort_keys(x: Array) -> Array:
@@ -82,7 +81,7 @@ def _count(taps: Taps, test: Callable[[Array, Array], Array]) -> Array:
 
 def _key_of_rank(taps: Taps, rank: Any) -> Array:
     """The largest key that at most `rank` others are below."""
-    dtype = taps.arrays[0].dtype
+    dtype = taps[0][0].dtype
 
     def if_low_enough(best: Array, key: Array) -> Array:
         low_enough = _count(taps, lambda other, _: other < key) <= rank
@@ -111,13 +110,31 @@ def _first_with(taps: Taps, wanted: Array) -> Array:
     return jnp.where(best == nothing, -1, lax.rem(best, np.int32(taps.size)))
 
 
-def _middle_taps(windows: Sequence[Windows], x: Array, present: Array | None) -> list[Array]:
-    """The numbers of each window's middle tap, or of its middle two."""
+def _keys_and_kinds(x: Array, present: Array | bool) -> tuple[Array, Array]:
+    x = jnp.where(present, x, np.zeros((), x.dtype))  # Or XLA would store where it is NaN.
     keys, kinds = _sort_keys(x), jnp.where(x != x, _NAN, _PRESENT)
-    top = np.array(np.iinfo(keys.dtype).max, keys.dtype)
-    if present is not None:
-        keys, kinds = jnp.where(present, keys, top), jnp.where(present, kinds, _ABSENT)
-    taps = Taps(windows, (keys, top), (kinds, _ABSENT))
+    return jnp.where(present, keys, _top(keys.dtype)), jnp.where(present, kinds, _ABSENT)
+
+
+def _top(dtype: np.dtype) -> np.ndarray:
+    return np.array(np.iinfo(dtype).max, dtype)
+
+
+def _keyed_taps(on_cpu: bool, windows: Sequence[Windows], x: Array, present: Array | None) -> Taps:
+    """A CPU works out each key once. An accelerator would rather do it again than store it."""
+    if on_cpu or math.prod(w.size for w in windows) > _MOST_COMPARED:
+        keys, kinds = _keys_and_kinds(x, True if present is None else present)
+        return Taps(windows, (keys, _top(keys.dtype)), (kinds, _ABSENT))
+    present = jnp.ones_like(x, bool) if present is None else present
+    return Taps(windows, (x, 0), (present, False), seen=_keys_and_kinds)
+
+
+def _middle_taps(
+    on_cpu: bool, windows: Sequence[Windows], x: Array, present: Array | None
+) -> list[Array]:
+    """The numbers of each window's middle tap, or of its middle two."""
+    taps = _keyed_taps(on_cpu, windows, x, present)
+    top = _top(taps[0][0].dtype)
     complete = present is None and all(w.complete for w in windows)
     count = taps.size if complete else _count(taps, lambda _, kind: kind != _ABSENT)
     lower = _key_of_rank(taps, (count - 1) // 2)
@@ -125,7 +142,7 @@ def _middle_taps(windows: Sequence[Windows], x: Array, present: Array | None) ->
         return [narrow_numbers(windows, _first_with(taps, lower))]
     above = taps.scan(
         lambda least, _, key, kind: jnp.minimum(least, jnp.where(key > lower, key, top)),
-        taps.full(top, keys.dtype),
+        taps.full(top, top.dtype),
     )
     upper = jnp.where(_count(taps, lambda key, _: key <= lower) > count // 2, lower, above)
     return [narrow_numbers(windows, _first_with(taps, key)) for key in (lower, upper)]

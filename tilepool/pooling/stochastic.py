@@ -71,7 +71,7 @@ def _drawn(windows: tuple[Windows, ...], x: Array, mask: Array | None, key: Arra
 
 def _by_draws(windows: Sequence[Windows], x: Array, draws: Array) -> Array:
     numbers = unfused(functools.partial(_drawn_taps, windows), *lax.stop_gradient((x, draws)))
-    return chosen(x, windows, barrier(numbers), 0)
+    return chosen(x, windows, [barrier(numbers)], 0)
 
 
 def _drawn_taps(windows: Sequence[Windows], x: Array, draws: Array) -> Array:

@@ -18,11 +18,12 @@ from tilepool.geometry.shapes import Shape
 from tilepool.geometry.windows import Windows
 from tilepool.graph.calls import being_read
 from tilepool.graph.pooling import reduce_bins, reduce_taps
-from tilepool.pooling.chains import on_each_backend, stencils_for
+from tilepool.pooling.chains import stencils_for
 from tilepool.pooling.entry import as_array, as_real
 from tilepool.pooling.stencils import Listed, Stencil
 from tilepool.pooling.totals import sums
 from tilepool.pooling.winners import extremes
+from tilepool.xla.fusion import on_each_backend
 
 Counts: TypeAlias = tuple[tuple[int, int], ...]  # (axis, windows), in the order of the axes.
 

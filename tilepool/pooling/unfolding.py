@@ -22,9 +22,10 @@ from tilepool.geometry.shapes import resized
 from tilepool.geometry.windows import Windows
 from tilepool.graph.calls import being_read
 from tilepool.loop.frames import Span, look_up
-from tilepool.loop.passes import Canvas, Part, Pass, Write
-from tilepool.pooling.chains import on_each_backend
+from tilepool.loop.passes import Canvas, Part, Pass, StepSizes, Write
 from tilepool.pooling.entry import presence, readable
+from tilepool.pooling.tap_rows import TapRows
+from tilepool.xla.fusion import on_each_backend
 
 # Unfolded elements per block: what a CPU's cache holds, and what keeps an accelerator busy.
 _BLOCK_ON_CPU = 2**20
@@ -87,8 +88,10 @@ class _Runs:
         w = self.windows
         if w.shift or w.size > MOST_UNROLLED:
             starts = w.starts(self.numbers(run))
-            taps = w.dilation * jnp.arange(w.size)[:, None]
-            return self._gathered(stack, (starts - starts[0])[None] + taps)
+            depth = min(self.size, ceil_div(w.extent, w.stride) + 1)
+            sizes = jnp.full_like(starts, w.size)
+            rows = TapRows(starts - starts[0], 0 * sizes, sizes, w.size, w.dilation, depth)
+            return self._gathered(stack, rows)
         reach = (self.size - 1) * w.stride + 1
         return jnp.concatenate(
             [
@@ -97,9 +100,9 @@ class _Runs:
             ]
         )
 
-    def _gathered(self, stack: Array, positions: Array) -> Array:
+    def _gathered(self, stack: Array, rows: TapRows) -> Array:
         axis = self.windows.axis + 1
-        return lax.collapse(jnp.moveaxis(take(stack, positions, axis), axis, 0), 0, 2)
+        return lax.collapse(jnp.moveaxis(rows.read(stack, axis), axis, 0), 0, 2)
 
 
 class _ClippedRuns(_Runs):
@@ -112,12 +115,11 @@ class _ClippedRuns(_Runs):
     def unfold(self, stack: Array, run: Array) -> Array:
         w, held = self.windows, clipped(self.windows)
         skipped, firsts, sizes = (
-            take(jnp.asarray(table), self.numbers(run), 0)[None]
+            take(jnp.asarray(table), self.numbers(run), 0)
             for table in (leading_padding(w).astype(int), held.firsts, held.sizes)
         )
-        taps = jnp.arange(w.size)[:, None] - skipped
-        positions = jnp.where((taps >= 0) & (taps < sizes), firsts + taps * held.dilation, w.length)
-        return self._gathered(stack, positions)
+        rows = TapRows(firsts, skipped, sizes, w.size, held.dilation, self.size)
+        return self._gathered(stack, rows)
 
 
 def _refuse_vast_padding(windows: Sequence[Windows]) -> None:
@@ -198,7 +200,7 @@ def _in_blocks(
     part = Part(grid, (0,) * len(grid), [read] * len(operands), [write], on_block)
     counts = {w.axis: w.count for w in windows}
     canvas = Canvas(resized(x.shape, counts.keys(), counts.values()))
-    return Pass([part], [canvas], tiles_per_step=1).run(operands)[0]
+    return Pass([part], [canvas], StepSizes.always(1)).run(operands)[0]
 
 
 def _with_overhang(x: Array, spans: Sequence[Span]) -> Array:

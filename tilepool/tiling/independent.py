@@ -144,8 +144,8 @@ def single_pass(
         cells = (1,) * len(grid) if place in trace.common_updates else grid
         aux.append(Canvas((*cells, *leaf.shape), leaf.dtype, Role.STATISTIC))
     canvases = [*map(sums_for, outputs), *aux]
-    budget = StepBudget(trace, parts[0], canvases, limits)
-    one = Pass(parts, canvases, budget.tiles_per_step())
+    budget = StepBudget(trace, parts, canvases, limits)
+    one = Pass(parts, canvases, budget.step_sizes())
 
     def run(executor: Executor, images: Sequence[Buffer]) -> list[Buffer]:
         results = executor.run(

@@ -35,7 +35,7 @@ class Streaming:
     def by(
         cls, crew: Crew, processes: int = 1, skips: bool = False, mask: Mask | None = None
     ) -> "Streaming":
-        on_the_host = crew.devices[0].platform == "cpu"
+        on_the_host = crew.on_cpu
         copies, computing = (len(crew.devices), crew.lanes) if on_the_host else (1, 2)
         waiting = crew.lanes + 2 - computing
         return cls(

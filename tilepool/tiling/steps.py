@@ -12,7 +12,7 @@ import numpy as np
 from tilepool.execute.job import Buffer
 from tilepool.geometry.sizes import spell_bytes
 from tilepool.graph.building import build_graph
-from tilepool.loop.passes import Canvas, Part, Role, default_step
+from tilepool.loop.passes import Canvas, Part, Role, StepSizes, default_steps
 from tilepool.tiling.footprint import untiled_memory
 from tilepool.tiling.limits import Limits
 from tilepool.tiling.subnet import Trace
@@ -25,9 +25,9 @@ class StepBudget:
     """The step allows for a gradient, as it is chosen before anyone knows if there is one."""
 
     def __init__(
-        self, trace: Trace, part: Part, canvases: Sequence[Canvas], limits: Limits
+        self, trace: Trace, parts: Sequence[Part], canvases: Sequence[Canvas], limits: Limits
     ) -> None:
-        self._trace, self._part, self._limits = trace, part, limits
+        self._trace, self._parts, self._limits = trace, parts, limits
         # Outputs of fewer than 32 bits, and integers, are summed in something wider.
         wide = (
             c
@@ -58,22 +58,22 @@ class StepBudget:
     def _memory(self, tiles: int, gradient: bool) -> int:
         return math.ceil(self._sums + tiles * self._tile[gradient])
 
-    def tiles_per_step(self) -> int | None:
-        limits = self._limits
-        if limits.memory is None:
-            return limits.tiles_per_step
-        fitting = int(
-            (limits.memory * limits.share_for_steps - self._sums) // self._tile[not limits.streamed]
-        )
-        tiles = limits.tiles_per_step or max(1, min(default_step(self._part), fitting))
-        tiles = min(tiles, math.prod(self._part.grid))
-        self._require_room(tiles, limits.gradient)
-        return tiles
+    def step_sizes(self) -> StepSizes:
+        limits, given = self._limits, self._limits.tiles_per_step
+        sizes = StepSizes.always(given) if given else default_steps(self._parts)
+        sizes = sizes.at_most(max(math.prod(part.grid) for part in self._parts))
+        if limits.memory is not None and not given:
+            room = limits.memory * limits.share_for_steps - self._sums
+            sizes = sizes.at_most(max(1, int(room // self._tile[not limits.streamed])))
+        if limits.memory is not None:
+            self._require_room(max(sizes), limits.gradient)
+        return sizes
 
     def memory(self) -> int:
-        return self._memory(
-            self.tiles_per_step() or default_step(self._part), self._limits.gradient
-        )
+        """On the devices of a stream, or else on the default ones."""
+        streaming = self._limits.streaming
+        on_cpu = streaming.on_the_host if streaming else jax.default_backend() == "cpu"
+        return self._memory(self.step_sizes().on(on_cpu), self._limits.gradient)
 
     def _require_room(self, tiles: int, gradient: bool) -> None:
         needed = self._memory(tiles, gradient) / self._limits.share_for_steps
@@ -90,7 +90,7 @@ class StepBudget:
         limits = self._limits
         if limits.memory is None or limits.streamed:
             return results
-        tiles = self.tiles_per_step() or 1
+        tiles = max(self.step_sizes())
         if self._memory(tiles, gradient=True) <= limits.memory:
             return results
 

@@ -21,6 +21,12 @@ from tilepool.xla.internals import (
 T = TypeVar("T")
 
 
+def on_each_backend(kernel: Callable[[bool], T]) -> T:
+    """`kernel(on_cpu)`. Both are traced, and the one for the device is chosen when lowering."""
+    cpu, default = (functools.partial(kernel, on_cpu) for on_cpu in (True, False))
+    return lax.platform_dependent(cpu=cpu, default=default)
+
+
 def only_if(condition: ArrayLike, fn: Callable[..., T], *args: Any) -> T:
     """`fn(*args)`, or zeros without running it."""
     jitted = jax.jit(fn, inline=True)

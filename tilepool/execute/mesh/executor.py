@@ -101,9 +101,26 @@ class OnMesh:
         if split.thin and not self.may_gather:
             raise ThinShard(split.thin)
         inputs = [self._laid_out(*pair) for pair in zip(reads, split.reads, strict=True)]
-        types = [without_mesh_axis(jax.typeof(x), self.name) for x in inputs]
-        local_types = split.local_types(types)
-        routes, bodies = split.local.steps(local_types)
+        types = split.local_types([without_mesh_axis(jax.typeof(x), self.name) for x in inputs])
+        written = [*split.writes, *(split.reads[i] for i in one.handed_on)]
+        on_all = functools.partial(self._on_all_devices, split, inputs, types, written)
+        shapes = [canvas.shape for canvas in one.canvases]
+        shapes += [reads[i].shape for i in one.handed_on]
+        results = zip(split.local.with_step(types, on_all), written, shapes, strict=True)
+        return [
+            Padded(y, shape, shard.axis) if shard and shape[shard.axis] % self.devices else y
+            for y, shard, shape in results
+        ]
+
+    def _on_all_devices(
+        self,
+        split: Split,
+        inputs: list[Array],
+        local_types: Sequence[ShapedArray],
+        written: Sequence[Shard | None],
+        step: int,
+    ) -> list[Array]:
+        routes, bodies = split.local.steps(local_types, step)
         # A body may close over arrays on the mesh, which must enter shard_map as its arguments.
         traced = [trace_body(*pair, local_types) for pair in zip(bodies, routes, strict=True)]
         constants = [[self._split(value, None) for value in closed.consts] for closed in traced]
@@ -113,7 +130,6 @@ class OnMesh:
             bodies = [functools.partial(evaluate, closed, consts=own) for closed, own in pairs]
             return split.run(routes, bodies, inputs, self.name)
 
-        written = [*split.writes, *(split.reads[i] for i in one.handed_on)]
         mapped = jax.shard_map(
             on_each_device,
             in_specs=([self._manual_spec(shard) for shard in split.reads], PartitionSpec()),
@@ -121,13 +137,7 @@ class OnMesh:
             axis_names={self.name},
             check_vma=False,
         )
-        shapes = [canvas.shape for canvas in one.canvases]
-        shapes += [reads[i].shape for i in one.handed_on]
-        results = zip(jax.jit(mapped)(inputs, constants), written, shapes, strict=True)
-        return [
-            Padded(y, shape, shard.axis) if shard and shape[shard.axis] % self.devices else y
-            for y, shard, shape in results
-        ]
+        return jax.jit(mapped)(inputs, constants)
 
     def _manual_spec(self, shard: Shard | None) -> PartitionSpec:
         return PartitionSpec(*[None] * shard.axis, self.name) if shard else PartitionSpec()

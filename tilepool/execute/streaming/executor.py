@@ -87,7 +87,7 @@ class BetweenStores:
         stores = [reshaped(_readable(buffer), shape) for buffer, shape in reads]
         readers = list(map(Reader, stores, schedule.inputs, schedule.cached))
         types = [jax.ShapeDtypeStruct(store.shape, store.dtype) for store in stores]
-        steps = Steps(one, types, surveyed.has_gaps)
+        steps = Steps(one, types, surveyed.has_gaps, self.crew.on_cpu)
         writers, need_all = self._writers(surveyed, schedule), self.survey.sums_need_all
         pipeline = Pipeline(surveyed, steps, readers, writers, sums, self.skip, need_all)
         pipeline.run(schedule.panels, self.crew, done, report)

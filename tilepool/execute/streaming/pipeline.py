@@ -25,15 +25,21 @@ class Crew(NamedTuple):
     """The local devices, and how many steps they compute at once."""
 
     devices: Sequence[jax.Device]
-    lanes: int
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.devices[0].platform == "cpu"
+
+    @property
+    def lanes(self) -> int:
+        """One step seldom keeps every core of a CPU busy, and an accelerator waits for data."""
+        return max(2, len(self.devices)) if self.on_cpu else 2 * len(self.devices)
 
     @classmethod
     def here(cls) -> "Crew":
         chosen = jax.default_device.value
         devices = [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)
-        # One step seldom keeps every core of a CPU busy, and an accelerator waits for transfers.
-        on_cpu = devices[0].platform == "cpu"
-        return cls(devices, max(2, len(devices)) if on_cpu else 2 * len(devices))
+        return cls(devices)
 
 
 class _Tile(NamedTuple):

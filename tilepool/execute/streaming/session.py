@@ -69,7 +69,12 @@ class Session:
                     "and would get only a part.\nMake it a Zarr array, as the other outputs are."
                 )
         self._survey = Survey(
-            job, sources, settings.mask, bool(settings.skip), sums_need_all=not settings.has_aux
+            job,
+            sources,
+            settings.mask,
+            bool(settings.skip),
+            sums_need_all=not settings.has_aux,
+            on_cpu=settings.crew.on_cpu,
         )
         self._stored = self._survey.most_stored(keeping_whole_reads=bool(self._resume))
         is_small = self._stored <= _SHARE_STORED_IN_MEMORY * settings.room

@@ -12,7 +12,7 @@ from jax import Array
 
 from tilepool.execute.streaming.blocks import Row, grid_of, rows_of
 from tilepool.loop.frames import is_shared, tile_shape
-from tilepool.loop.passes import Part, Pass, Role, default_step
+from tilepool.loop.passes import Part, Pass, Role
 from tilepool.xla.convolutions import with_channels_last
 from tilepool.xla.internals import ClosedJaxpr, ShapedArray, eval_jaxpr
 
@@ -47,14 +47,16 @@ def _longest_run(part: Part, grid: Sequence[int]) -> int:
 class Steps:
     """For each part of a pass over inputs of `types`. If it `has_gaps`, they give weights too."""
 
-    def __init__(self, one: Pass, types: Sequence[jax.ShapeDtypeStruct], has_gaps: bool) -> None:
+    def __init__(
+        self, one: Pass, types: Sequence[jax.ShapeDtypeStruct], has_gaps: bool, on_cpu: bool
+    ) -> None:
         one = _with_weights(one) if has_gaps else one
         self._parts, self._types = one.parts, types
         self.routes, self._bodies = [], []
         for part in one.parts:
-            run = _longest_run(part, grid_of(one.parts))
-            alone = Pass([part], one.canvases, min(one.tiles_per_step or default_step(part), run))
-            (route,), (body,) = alone.steps([ShapedArray(t.shape, t.dtype) for t in types])
+            step = min(one.step_sizes.on(on_cpu), _longest_run(part, grid_of(one.parts)))
+            avals = [ShapedArray(t.shape, t.dtype) for t in types]
+            (route,), (body,) = one._replace(parts=[part]).steps(avals, step)
             self.routes.append(route)
             self._bodies.append(body)
         self._traces: dict[int, ClosedJaxpr] = {}

@@ -83,8 +83,10 @@ class Survey:
         mask: Mask | None,
         skips: bool,
         sums_need_all: bool,
+        on_cpu: bool,
     ) -> None:
         self.passes: list[Surveyed] = []
+        self._on_cpu = on_cpu
         self._mask, self._skips, self.sums_need_all = mask, skips, sums_need_all
 
         def arrays() -> list[Array]:
@@ -98,7 +100,7 @@ class Survey:
         grid, kept = grid_of(one.parts), self._kept(one)
         has_gaps = self._skips or not kept.all()
         types = [jax.ShapeDtypeStruct(read.shape, read.buffer.dtype) for read in reads]
-        steps = Steps(one, types, has_gaps)
+        steps = Steps(one, types, has_gaps, self._on_cpu)
         pieces = steps.results_for_zeros()
         dtypes, weights = [piece.dtype for piece in pieces], iter(pieces[len(one.canvases) :])
         inputs = [

@@ -27,7 +27,7 @@ from tilepool.locality.windows import (
     windows_of,
 )
 from tilepool.loop.frames import Frame, Span, is_shared, tile_shape
-from tilepool.loop.passes import Canvas, Part, Pass, Role, Write, in_even_steps, tiles_to_keep_busy
+from tilepool.loop.passes import Canvas, Part, Pass, Role, StepSizes, Write
 from tilepool.tiling.exact.grids import slots
 from tilepool.tiling.exact.plans import Plan, PlannedStage
 
@@ -198,21 +198,21 @@ class _TiledStage:
             if p.value in read_later and p.value in values.buffers
         }
         canvases = [writing.canvas for writing in writings]
-        one = Pass([part], canvases, self._tiles_per_step(), tuple(handed_on.values()))
+        one = Pass([part], canvases, self._step_sizes(), tuple(handed_on.values()))
         buffers = [values.buffer(patch.value) for patch in patches]
         reads = [Read(buffer, own.shape) for buffer, own in zip(buffers, framed, strict=True)]
         results = values.executor.run(one, reads)
         values.buffers.update(zip(handed_on, results[len(writings) :], strict=True))
         self._collect(values, writings, results)
 
-    def _tiles_per_step(self) -> int:
+    def _step_sizes(self) -> StepSizes:
         limits = self._plan.limits
         if limits.tiles_per_step or limits.memory or not limits.tile_shape:
-            return limits.tiles_per_step or 1
+            return StepSizes.always(limits.tiles_per_step or 1)
         assert self._plan.outline is not None
         lengths = (axis.length for axis in self._plan.outline.axes)
         positions = math.prod(map(min, limits.tile_shape, lengths))
-        return in_even_steps(math.prod(self._counts), tiles_to_keep_busy(positions))
+        return StepSizes.to_keep_busy(math.prod(self._counts), positions)
 
     def _shown_to_skip(self, windowed: Sequence[Patch]) -> list[Patch]:
         """A stream's `skip` is shown a tile of each image, as the first inputs of a pass."""
