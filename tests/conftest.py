@@ -38,3 +38,13 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(record)
     yield events
     jax.monitoring.unregister_event_duration_listener(record)
+
+
+@pytest.fixture(scope="class")
+def default_branches():
+    """Run the code that is meant for accelerators."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+        jax.clear_caches()
+        yield
+    jax.clear_caches()

@@ -5,6 +5,7 @@ import re
 import textwrap
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -56,6 +57,12 @@ def net(x):
 
 CALLS = {
     **FAMILY,
+    "mode": lambda x: tp.mode_pool(x, (2, 2)),
+    "roi_align": lambda x: tp.roi_align(x, [[[1, 2], [9, 8]]], (2, 2), batch_index=[1]),
+    "roi_pool": lambda x: tp.roi_pool(x, [[[1, 2], [9, 8]]], (2, 2), batch_index=[1]),
+    "wrapped flips": tp.tile_subnet(
+        tp.mirrored(jnp.sin, 1), (16, 8), tp.Blend(pad_mode="edge", wrap=2)
+    ),
     **{
         name: lambda x, name=name: getattr(tp, name)(x, (3, 3), 2, 1)
         for name in ("max_pool", "min_pool", "avg_pool", "sum_pool")

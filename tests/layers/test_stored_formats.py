@@ -15,10 +15,19 @@ every_config = pytest.mark.parametrize("stored", STORED, ids=lambda stored: stor
 X, WEIGHTS = noise(1, 20, 18, 2), {"kernel": noise(1, 1, 2, 2), "bias": noise(2)}
 
 
+def assert_holds(config, stored):
+    """Every stored setting, beside any that came later."""
+    for name, value in stored.items():
+        if isinstance(value, dict):
+            assert_holds(config[name], value)
+        else:
+            assert config[name] == value
+
+
 def rebuilt(library, stored, subnet):
     others = {"subnet": subnet} if stored["layer"] == "TileSubnet" else {}
     layer = getattr(library, stored["layer"]).from_config(stored["config"], **others)
-    assert json.loads(json.dumps(layer.get_config())).items() >= stored["config"].items()
+    assert_holds(json.loads(json.dumps(layer.get_config())), stored["config"])
     return layer
 
 

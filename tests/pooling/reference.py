@@ -116,6 +116,15 @@ def median(values, _):
         return np.median(values), np.mean(firsts, 0)
 
 
+def mode(values, _):
+    if not len(values):
+        return np.nan, values
+    if np.isnan(values).any():
+        return maximum(values, _)
+    distinct, firsts, counts = np.unique(values, return_index=True, return_counts=True)
+    return distinct[counts.argmax()], np.arange(len(values)) == firsts[counts.argmax()]
+
+
 def variance(values, _):
     if not len(values):
         return np.nan, values

@@ -24,6 +24,7 @@ POOLS = {
         SPECIAL,
     ),
     "median": (tp.median_pool, reference.median, SPECIAL),
+    "mode": (tp.mode_pool, reference.mode, SPECIAL),
     "variance": (partial(tp.pool, jnp.var), reference.variance, ()),
     "expectation": (tp.stochastic_pool, reference.weighted_by_itself, ()),
     **{f"L{p}": (partial(tp.lp_pool, p=p), reference.norm(p), ()) for p in (1, 2, 2.5, np.inf)},

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -29,15 +28,6 @@ def test_whole_rows_give_what_a_plain_loop_does(name, sizes, strides, padding, r
     geometry = {"window_shape": sizes, "strides": strides, "padding": padding, "dilation": (1, 1)}
     geometry |= {"remainder": remainder, "axes": (1, 2)}
     assert_equals_a_plain_loop(name, (2, 6, 7, 32), geometry, seed)
-
-
-@pytest.fixture(scope="class")
-def default_branches():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
-        jax.clear_caches()
-        yield
-    jax.clear_caches()
 
 
 @pytest.mark.usefixtures("default_branches")

@@ -129,6 +129,7 @@ LOCAL = {
     "cropped sum": lambda x: tp.sum_pool(x, each(x, 3), 2, each(x, (1, -2)), remainder="partial"),
     "dilated norm": lambda x: tp.lp_pool(x, each(x, 2), 1, 3, dilation=3),
     "median": lambda x: tp.median_pool(x, 2, 1, axes=1, where=x > -9),
+    "mode": lambda x: tp.mode_pool(x, each(x, 3), 2, 1),
     "even blur": lambda x: tp.blur_pool(x, 4, 3, axes=1),
     "reducer": lambda x: tp.pool(jnp.var, x, each(x, 3), 2, "SAME", where=x > -9),
     "indices": lambda x: tp.max_pool_with_indices(x, each(x, 2))[1] * 0.01,

@@ -1,7 +1,9 @@
 """Checks that turn what a user wrote into plain integers, or say how to repair it."""
 
+import math
 import operator
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, SupportsIndex, TypeAlias
 
 import jax
@@ -49,6 +51,25 @@ def integers_or_pairs(name: str, value: Any, least: int | None) -> Any:
     if any(len(entry) != 2 for entry in entries):
         raise ValueError(f"{name}={value!r} must give each axis an int or a (low, high) pair.")
     return tuple(tuple(_integer(name, value, end, least) for end in entry) for entry in entries)
+
+
+def numbers(name: str, value: Any) -> Any:
+    """An int or a float, or a tuple of them."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} is traced, but it must be known in advance. Pass a Python number.")
+    if is_sequence(value) and len(value):
+        return tuple(numbers(name, entry) for entry in value)
+    number = value.item() if isinstance(value, np.ndarray | np.generic | jax.Array) else value
+    if isinstance(number, bool) or not isinstance(number, Real) or not math.isfinite(number):
+        raise TypeError(f"{name}={value!r} must be a plain finite number, or one for each axis.")
+    return number if isinstance(number, int) else float(number)
+
+
+def positive_numbers(name: str, value: Any) -> Any:
+    checked = numbers(name, value)
+    if np.min(checked) <= 0:
+        raise ValueError(f"{name}={checked} must be positive, as in {name}=0.5 or {name}=2.")
+    return checked
 
 
 def per_axis(name: str, value: Any, count: int) -> tuple[Any, ...]:

@@ -22,7 +22,7 @@ from tilepool.tiling.tiler import Tiler
 
 _STITCHES = {kind.__name__: kind for kind in (Exact, Blend, Concat)}
 _NOT_SETTINGS = ("subnet", "parent", "name")
-_OPTIONAL = ("memory",)  # Configs of format 1 lack it.
+_OPTIONAL = ("memory", "pad_mode", "wrap")  # Configs of format 1 lack them.
 
 
 def _names(kind: Any) -> list[str]:

@@ -10,7 +10,9 @@ from tilepool.geometry.link import ceil_div
 from tilepool.geometry.shapes import Shape, resized
 from tilepool.loop.frames import Span
 from tilepool.loop.passes import Write
+from tilepool.tiling.borders import PAD_MODES
 from tilepool.tiling.independent import (
+    Edges,
     Run,
     blocks,
     independent_tiles,
@@ -31,7 +33,8 @@ class Concat:
 
     Args:
         strides: Steps between tiles; by default, their lengths.
-        edge: `"pad"` fills the last tile with zeros, and `"crop"` runs it at its smaller size.
+        edge: `"pad"` fills up the last tile, and `"crop"` runs it at its smaller size.
+        pad_mode: What fills it up, as in `Blend`. By default, zeros.
 
     Examples:
         >>> tp.tile_subnet(lambda t: t, (3,), tp.Concat(strides=2))(jnp.arange(5)).tolist()
@@ -40,11 +43,13 @@ class Concat:
 
     strides: Ints | None = None
     edge: str = "pad"
+    pad_mode: str = "constant"
 
     def __post_init__(self) -> None:
         if self.strides is not None:
             object.__setattr__(self, "strides", arguments.integers("strides", self.strides))
         object.__setattr__(self, "edge", arguments.choice("edge", self.edge, ("pad", "crop")))
+        object.__setattr__(self, "pad_mode", arguments.choice("pad_mode", self.pad_mode, PAD_MODES))
 
     def lay(self, subnet: Subnet, limits: Limits) -> Job:
         lengths, sizes = subnet.lengths, subnet.tile_shape
@@ -60,7 +65,7 @@ class Concat:
         tile_shape = tuple(own[0].length for own in axes)
         trace = subnet.trace(tile_shape, per_tile=True)
         out_dims = subnet.out_dims(trace)
-        parts = []
+        parts, edges = [], Edges(self.pad_mode)
         shapes: list[Shape] = []
         for block in blocks(axes):
             own = subnet.trace(block.lengths, per_tile=True)
@@ -75,7 +80,7 @@ class Concat:
                 # The last block ends where the output does.
                 shapes.append(resized(leaf.shape, dims, [s.starts[-1] + s.size for s in frame]))
             parts.append(
-                independent_tiles(subnet, block.lengths, starts, writes, block.rows, trace)
+                independent_tiles(subnet, block.lengths, starts, writes, block.rows, trace, edges)
             )
         cropped = tuple(range(len(axes))) if crop else ()
         return single_pass(

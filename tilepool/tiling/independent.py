@@ -15,6 +15,7 @@ from tilepool.geometry.link import Interval
 from tilepool.geometry.shapes import Shape, resized
 from tilepool.loop.frames import Span, look_up
 from tilepool.loop.passes import Canvas, Part, Pass, Role, Write
+from tilepool.tiling.borders import PaddedReads
 from tilepool.tiling.keys import draws_alike_under_vmap
 from tilepool.tiling.limits import Limits
 from tilepool.tiling.steps import StepBudget
@@ -33,6 +34,13 @@ class Block(NamedTuple):
 
     rows: tuple[range, ...]
     lengths: tuple[int, ...]
+
+
+class Edges(NamedTuple):
+    """What lies beyond the image. Along the `wrapped` grid axes, that is the image again."""
+
+    pad_mode: str = "constant"
+    wrapped: Container[int] = ()
 
 
 def runs(count: int, length: int, last_length: int) -> list[Run]:
@@ -69,6 +77,7 @@ def independent_tiles(
     writes: Sequence[Write],
     rows: Sequence[range] | None = None,
     full: Trace | None = None,
+    edges: Edges = Edges(),
 ) -> Part:
     """The tiles in some `rows` of the grid, each its own image. Aux results are stacked.
 
@@ -77,31 +86,41 @@ def independent_tiles(
     trace, grid = subnet.trace(lengths, per_tile=True), tuple(map(len, starts))
     rows, full = rows or [range(count) for count in grid], full or trace
     aux_places = range(len(writes), len(trace.types))
+    own_starts = [row[own.start : own.stop] for row, own in zip(starts, rows, strict=True)]
+    modes = ["wrap" if a in edges.wrapped else edges.pad_mode for a in range(len(grid))]
+    reads = PaddedReads(subnet.reads(lengths, own_starts), subnet.types, modes)
+    originals = {
+        a: np.searchsorted(row, np.mod(row, subnet.lengths[a]))
+        for a, row in enumerate(starts)
+        if a in edges.wrapped
+    }
 
-    def stackable(place: int, aux: Array, number: Array) -> Array:
+    def stackable(place: int, aux: Array, is_first: Array) -> Array:
         shape = full.types[place].shape
         if aux.shape != shape:
             aux = jnp.pad(aux, [(0, n - own) for n, own in zip(shape, aux.shape, strict=True)])
         if place in full.common_updates:
-            aux = jnp.where(number == 0, aux, jnp.zeros_like(aux))
+            aux = jnp.where(is_first, aux, jnp.zeros_like(aux))
         return jnp.expand_dims(aux, range(len(grid)))
 
-    def on_tile(index: Array, *tiles: Array) -> list[Array]:
+    def on_tile(index: Array, *windows: Array) -> list[Array]:
         cell = [i + own.start for i, own in zip(index, rows, strict=True)]
+        is_first = ~jnp.stack(cell).any()
+        # A tile that comes twice has one number and one origin, and so one result.
+        cell = [look_up(originals[a], i) if a in originals else i for a, i in enumerate(cell)]
         number = jnp.ravel_multi_index(cell, grid, mode="clip").astype(jnp.int32)
         origin = jnp.zeros(len(grid), jnp.int32)
         if subnet.options.pass_origin:  # Only then must positions fit in int32.
             origin = jnp.stack([look_up(*pair) for pair in zip(starts, cell, strict=True)])
-        results = trace(number, origin, *tiles)
-        return results[: len(writes)] + [stackable(p, results[p], number) for p in aux_places]
+        results = trace(number, origin, *reads.tiles(index, windows))
+        return results[: len(writes)] + [stackable(p, results[p], is_first) for p in aux_places]
 
     own_cell = Write(tuple(Span(a, 1, tuple(own)) for a, own in enumerate(rows)))
     first_cell = Write(tuple(Span(a, 1, (0,) * len(own)) for a, own in enumerate(rows)))
-    own_starts = [row[own.start : own.stop] for row, own in zip(starts, rows, strict=True)]
     return Part(
         grid=tuple(map(len, rows)),
         corner=tuple(own.start for own in rows),
-        reads=subnet.reads(lengths, own_starts),
+        reads=reads.frames,
         writes=[
             *writes,
             *(first_cell if p in full.common_updates else own_cell for p in aux_places),
@@ -148,10 +167,9 @@ def single_pass(
     one = Pass(parts, canvases, budget.step_sizes())
 
     def run(executor: Executor, images: Sequence[Buffer]) -> list[Buffer]:
-        results = executor.run(
-            one, [Read(x, t.shape) for x, t in zip(images, subnet.types, strict=True)]
-        )
-        return budget.guarded(results)
+        reads = [Read(x, t.shape) for x, t in zip(images, subnet.types, strict=True)]
+        # Tiles that are padded from afar read several windows of each image.
+        return budget.guarded(executor.run(one, reads * (len(parts[0].reads) // len(reads))))
 
     def stages() -> list[StagePlan]:
         pixels = math.prod(

@@ -43,7 +43,8 @@ def run_independent_tiles(
     raise ValueError(
         f"Split over {limits.devices} devices, axis {subnet.axes[0]} has shards of {shard.length}, "
         f"but tiles reach {max(shard.low, shard.high)} beyond them, past the next shard.\n"
-        f"Use a mesh axis of {most} device{'s' * (most > 1)}, or smaller tiles."
+        f"Use a mesh axis of {most} device{'s' * (most > 1)}, or smaller tiles. If tiles "
+        "wrap around along this axis, put another first in axes."
     )
 
 

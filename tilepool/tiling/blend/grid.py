@@ -16,8 +16,10 @@ from tilepool.tiling.subnet import Subnet
 
 
 class Grid:
-    def __init__(self, subnet: Subnet, scaling: Scaling, overlaps: Sequence[float]) -> None:
-        self._subnet, self._scaling = subnet, scaling
+    def __init__(
+        self, subnet: Subnet, scaling: Scaling, overlaps: Sequence[float], wrapped: Sequence[int]
+    ) -> None:
+        self._subnet, self._scaling, self.wrapped = subnet, scaling, wrapped
         # Of a full tile. If `fn` takes no shorter one, the last hangs over the edge.
         self.sizes = self._rounded_sizes()
         self.trace = subnet.trace(self.sizes, per_tile=True)
@@ -36,7 +38,7 @@ class Grid:
             zip(self._subnet.lengths, self._scaling.aligns, strict=True)
         ):
             rounded = resized(sizes, [a], [sizes[a] // align * align])
-            if n > sizes[a] and self._scaling.takes(rounded):
+            if (n > sizes[a] or a in self.wrapped) and self._scaling.takes(rounded):
                 sizes = rounded
         return sizes
 
@@ -50,7 +52,7 @@ class Grid:
                 f"overlap={overlap} leaves no step between tiles along axis {axis}, whose outputs "
                 f"span {extent} pixels.\nUse an overlap below {extent}, or a larger tile_shape."
             )
-        if n <= k:
+        if n <= k and a not in self.wrapped:
             return (-((k - n) // 2 // align * align),)
         if extent < align:
             raise ValueError(
@@ -58,8 +60,26 @@ class Grid:
                 f"{extent} pixels.\nUse a tile_shape of at least {k + align} there."
             )
         stride = extent - overlap if isinstance(overlap, int) else int(extent * (1 - overlap))
-        last = ceil_div(n - k, align) * align
-        return (*range(0, last, max(align, stride // align * align)), last)
+        stride, last = max(align, stride // align * align), ceil_div(n - k, align) * align
+        if a in self.wrapped:
+            return self._starts_around(a, extent, stride)
+        return (*range(0, last, stride), last)
+
+    def _starts_around(self, a: int, extent: int, stride: int) -> tuple[int, ...]:
+        """A tile that crosses the edge comes again, a whole turn earlier, to write its far part."""
+        axis, n, k = self._subnet.axes[a], self._subnet.lengths[a], self.sizes[a]
+        if n % (align := self._scaling.aligns[a]):
+            raise ValueError(
+                f"Axis {axis} wraps around after {n} pixels, which is no whole number of output "
+                f"pixels.\nResize it to a multiple of {align}."
+            )
+        if extent < k:
+            raise ValueError(
+                f"Axis {axis} wraps around, but fn trims a tile of {k} pixels to {extent} there.\n"
+                "Pad the tile inside fn, so that the output covers all of it."
+            )
+        turns = range(-ceil_div(k, n) * n, n, n)
+        return tuple(s for turn in turns for s in range(turn, turn + n, stride) if s > -k)
 
     def _congruent_length(self, a: int) -> int:
         """The longest tile that can start on the outputs' grid and end at the image's edge."""
@@ -70,7 +90,7 @@ class Grid:
         for a, (row, k) in enumerate(zip(self.starts, self.sizes, strict=True)):
             last_length = self._congruent_length(a)
             # An image that is shorter still is padded to a full tile.
-            if 0 < last_length <= self._subnet.lengths[a] and last_length < k:
+            if 0 < last_length <= min(self._subnet.lengths[a], k - 1) and a not in self.wrapped:
                 trial = [*chosen[:a], runs(len(row), k, last_length), *chosen[a + 1 :]]
                 if all(self._scaling.takes(b.lengths, beside=self.sizes) for b in blocks(trial)):
                     chosen = trial

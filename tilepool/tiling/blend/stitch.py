@@ -1,9 +1,7 @@
 """The weighted mean of overlapping tiles."""
 
 import dataclasses
-import math
-import numbers
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,6 +9,7 @@ import numpy as np
 
 from tilepool.execute.job import Job
 from tilepool.geometry import arguments
+from tilepool.geometry.arguments import Ints
 from tilepool.geometry.shapes import Shape
 from tilepool.loop.frames import Span
 from tilepool.loop.passes import Part
@@ -18,7 +17,8 @@ from tilepool.tiling.blend import integers
 from tilepool.tiling.blend.grid import Grid
 from tilepool.tiling.blend.scales import Scaling
 from tilepool.tiling.blend.weights import PROFILES, Shares, first_gap
-from tilepool.tiling.independent import Block, blocks, independent_tiles, single_pass
+from tilepool.tiling.borders import PAD_MODES
+from tilepool.tiling.independent import Block, Edges, blocks, independent_tiles, single_pass
 from tilepool.tiling.limits import Limits
 from tilepool.tiling.subnet import Subnet
 
@@ -28,7 +28,7 @@ class Blend:
     """Treat each tile as its own image, and average the outputs where tiles overlap.
 
     Weights sum to one everywhere, the border included. An axis shorter than the tile is padded
-    with zeros on both sides and cropped back. Tiles start on whole output pixels, so the last one
+    on both sides and cropped back. Tiles start on whole output pixels, so the last one
     along an axis may be shorter; a network that takes one size only gets it padded.
 
     Args:
@@ -38,6 +38,10 @@ class Blend:
             shape of the tile or of its output.
         scale: Output pixels per input pixel, also per axis. It is needed only for a network that
             takes one size and returns another.
+        pad_mode: What a tile holds beyond the image's edge, as in `jnp.pad`: `"constant"` for
+            zeros, `"edge"`, `"linear_ramp"`, `"reflect"`, `"symmetric"` or `"wrap"`.
+        wrap: Tiled axes whose ends meet, as a panorama's do. Tiles run on across that edge, so it
+            leaves no seam.
 
     Examples:
         >>> centred = tp.tile_subnet(lambda t: t - t.mean(), (2,), tp.Blend(0.5, "constant"))
@@ -48,27 +52,29 @@ class Blend:
     overlap: float | Sequence[float] = 0.25
     window: Any = "gaussian"
     scale: float | Sequence[float] | None = None
+    pad_mode: str = "constant"
+    wrap: Ints = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "overlap", _numbers("overlap", self.overlap))
+        object.__setattr__(self, "overlap", arguments.numbers("overlap", self.overlap))
         if any(v < 0 or (v >= 1 and not isinstance(v, int)) for v in _entries(self.overlap)):
             raise ValueError(
                 f"overlap={self.overlap} is out of range.\n"
                 "Use a fraction from 0 to below 1, or whole pixels as an int."
             )
         if self.scale is not None:
-            object.__setattr__(self, "scale", _numbers("scale", self.scale))
-            if min(_entries(self.scale)) <= 0:
-                raise ValueError(
-                    f"scale={self.scale} must be positive, as in scale=0.5 or scale=2."
-                )
+            object.__setattr__(self, "scale", arguments.positive_numbers("scale", self.scale))
         object.__setattr__(self, "window", _checked_window(self.window))
+        object.__setattr__(self, "pad_mode", arguments.choice("pad_mode", self.pad_mode, PAD_MODES))
+        object.__setattr__(self, "wrap", _entries(arguments.integers("wrap", self.wrap, None)))
 
-    def _key(self) -> Hashable:
+    def _key(self) -> tuple[object, ...]:
         window = self.window
         return (
             self.overlap,
             self.scale,
+            self.pad_mode,
+            self.wrap,
             window if isinstance(window, str) else (window.shape, window.tobytes()),
         )
 
@@ -82,7 +88,7 @@ class Blend:
         overlaps = arguments.per_axis("overlap", self.overlap, len(subnet.axes))
         subnet.require_whole_pixels("tile_shape", subnet.tile_shape)
         scaling = Scaling(subnet, arguments.per_axis("scale", self.scale, len(subnet.axes)))
-        grid = Grid(subnet, scaling, overlaps)
+        grid = Grid(subnet, scaling, overlaps, self._wrapped(subnet))
         shapes, tiles = grid.output_shapes(), scaling.output_lengths(grid.trace)
         self._require_a_fitting_window(subnet, scaling, tiles)
         shares = []
@@ -98,7 +104,7 @@ class Blend:
             subnet,
             limits,
             grid.trace,
-            [_weighted_tiles(subnet, grid, block, shares) for block in blocks(grid.runs)],
+            [self._weighted_tiles(subnet, grid, block, shares) for block in blocks(grid.runs)],
             shapes,
             scaling.out_dims,
             [runs[0].length for runs in grid.runs],
@@ -106,6 +112,29 @@ class Blend:
             sums_for=integers.canvas_of_sums,
             cropped=grid.cropped,
         )
+
+    def _wrapped(self, subnet: Subnet) -> list[int]:
+        """Grid axes."""
+        shape = max((leaf.shape for leaf in subnet.types), key=len)
+        axes = arguments.checked_axes("wrap", self.wrap, shape) if self.wrap else ()
+        if not set(axes) <= set(subnet.axes):
+            raise ValueError(
+                f"wrap={self.wrap} names an axis that is not tiled.\n"
+                f"Choose among the tiled axes of the image, which are {subnet.axes}."
+            )
+        return [subnet.axes.index(axis) for axis in axes]
+
+    def _weighted_tiles(
+        self, subnet: Subnet, grid: Grid, block: Block, shares: Sequence[Shares]
+    ) -> Part:
+        """The tiles of a block, each adding its share of every output."""
+        types = subnet.trace(block.lengths, per_tile=True).types
+        writes = [own.write(block.rows, y.shape) for own, y in zip(shares, types, strict=False)]
+        edges = Edges(self.pad_mode, grid.wrapped)
+        part = independent_tiles(
+            subnet, block.lengths, grid.starts, writes, block.rows, grid.trace, edges
+        )
+        return integers.with_whole_weights(part, [leaf.dtype for leaf in types])
 
     def _require_a_fitting_window(
         self, subnet: Subnet, scaling: Scaling, tiles: Sequence[Shape]
@@ -129,30 +158,8 @@ class Blend:
             )
 
 
-def _weighted_tiles(subnet: Subnet, grid: Grid, block: Block, shares: Sequence[Shares]) -> Part:
-    """The tiles of a block, each adding its share of every output."""
-    types = subnet.trace(block.lengths, per_tile=True).types
-    writes = [own.write(block.rows, leaf.shape) for own, leaf in zip(shares, types, strict=False)]
-    part = independent_tiles(subnet, block.lengths, grid.starts, writes, block.rows, grid.trace)
-    return integers.with_whole_weights(part, [leaf.dtype for leaf in types])
-
-
 def _entries(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
-
-
-def _numbers(name: str, value: Any) -> Any:
-    """An int or a float, or a tuple of them."""
-    if arguments.is_sequence(value) and len(value):
-        return tuple(_numbers(name, entry) for entry in value)
-    number = value.item() if isinstance(value, np.ndarray | np.generic) else value
-    if (
-        isinstance(number, bool)
-        or not isinstance(number, numbers.Real)
-        or not math.isfinite(number)
-    ):
-        raise TypeError(f"{name}={value!r} must be a plain finite number, or one for each axis.")
-    return number if isinstance(number, int) else float(number)
 
 
 def _checked_window(window: Any) -> str | np.ndarray:

@@ -86,13 +86,16 @@ class _Model(NamedTuple):
 
 def _model(span: Span, a: int) -> _Model:
     starts = np.subtract(span.starts, span.starts[0])
-    stride = int(starts[1]) if len(starts) > 1 else span.size
-    neighbours = ceil_div(span.size, stride) - 1
-    # The last tile is out of step with the others, so it takes one more to get clear of it.
-    dropped = max(0, len(starts) - (2 * neighbours + 3))
-    kept = [*starts[: neighbours + 1], *(starts[neighbours + 1 + dropped :] - dropped * stride)]
+    gaps = np.diff(starts)
+    stride = int(gaps.max()) if len(gaps) else span.size
+    # The longest run of tiles that are in step. One more than a tile's neighbours clears its ends.
+    breaks = np.array([-1, *np.flatnonzero(gaps != stride), len(gaps)])
+    longest, margin = np.diff(breaks).argmax(), ceil_div(span.size, stride)
+    typical = breaks[longest] + 1 + margin
+    dropped = max(0, breaks[longest + 1] - margin - typical)
+    kept = [*starts[: typical + 1], *(starts[typical + 1 + dropped :] - dropped * stride)]
     rows = np.arange(len(starts))
-    twins = np.maximum(np.minimum(rows, neighbours), rows - dropped)
+    twins = np.maximum(np.minimum(rows, typical), rows - dropped)
     return _Model(Span(a, span.size, tuple(map(int, kept))), twins)
 
 

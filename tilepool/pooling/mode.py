@@ -1,0 +1,85 @@
+"""Mode pooling, for shrinking label images."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from tilepool.arrays import MAX, MIN, Index, along, in_turns, in_whole_bytes
+from tilepool.geometry.arguments import Ints
+from tilepool.geometry.clipping import trimmed
+from tilepool.geometry.windows import Padding, Windows, lay_windows
+from tilepool.graph.pooling import first_extreme
+from tilepool.pooling.entry import as_mask, as_real
+from tilepool.pooling.unfolding import reduce_unfolded
+
+_MOST_COMPARED = 256  # Up to here all pairs are compared, which vectorises. Beyond, it sorts.
+
+
+def mode_pool(
+    x: ArrayLike,
+    window_shape: Ints,
+    strides: Ints | None = None,
+    padding: Padding = "VALID",
+    *,
+    dilation: Ints = 1,
+    remainder: str = "drop",
+    axes: Ints | None = None,
+    where: ArrayLike | None = None,
+) -> Array:
+    """The commonest value of each window, with the arguments of `max_pool`.
+
+    Unlike a mean, it invents no labels. The least value wins a tie, padding is left out, and the
+    dtype is kept. The gradient goes to the first element that has the value. A window that `where`
+    leaves empty gives NaN, or 0 for integers.
+
+    Examples:
+        >>> tp.mode_pool(jnp.array([7, 2, 7, 5, 3, 9]), (3,)).tolist()
+        [7, 3]
+    """
+    x = as_real(x, "mode_pool")
+    windows = lay_windows(x.shape, window_shape, strides, padding, dilation, remainder, axes)
+    return _mode_pool(tuple(map(trimmed, windows)), x, as_mask(where, x))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _mode_pool(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Array:
+    values = x.astype(np.uint8) if x.dtype == bool else in_whole_bytes(x)
+    return reduce_unfolded(_mode, windows, values, mask).astype(x.dtype)
+
+
+def _mode(taps: Array, present: Array | None) -> Array:
+    present = jnp.ones_like(taps, bool) if present is None else present
+    present = jnp.broadcast_to(present, taps.shape)
+    find = _by_pairs if len(taps) <= _MOST_COMPARED else _by_sorting
+    mode = find(lax.stop_gradient(taps), present)
+    if jnp.issubdtype(taps.dtype, jnp.integer):
+        return jnp.where(present.any(0), mode, 0)
+    numbers = along(0, taps.ndim, jnp.arange(len(taps)))
+    wins = present & ((taps == mode[None]) | (taps != taps))
+    first = first_extreme(MAX, taps, numbers, wins, 0)[0][0]
+    return jnp.where(present.any(0), first, np.array(np.nan, taps.dtype))
+
+
+def _least_with_most(values: Array, counts: Array) -> Array:
+    is_commonest = counts == counts.max(0, keepdims=True)
+    return jnp.where(is_commonest & (values == values), values, MIN.identity(values.dtype)).min(0)
+
+
+def _by_pairs(taps: Array, present: Array) -> Array:
+    def count(i: Index, counts: Array) -> Array:
+        tap, is_present = (lax.dynamic_index_in_dim(stack, i) for stack in (taps, present))
+        return counts + ((taps == tap) & is_present).astype(counts.dtype)
+
+    return _least_with_most(taps, in_turns(len(taps), count, jnp.zeros_like(taps, np.int16)))
+
+
+def _by_sorting(taps: Array, present: Array) -> Array:
+    ordered = jnp.sort(jnp.where(present, taps, MIN.identity(taps.dtype)), 0, stable=False)
+    numbers = along(0, taps.ndim, jnp.arange(len(taps), dtype=np.int32))
+    firsts = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1, 0), numbers, 0))
+    is_counted = numbers < present.sum(0, np.int32, keepdims=True)
+    return _least_with_most(ordered, jnp.where(is_counted, numbers - firsts, -1))

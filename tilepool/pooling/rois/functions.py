@@ -1,0 +1,217 @@
+"""`roi_align` and `roi_pool`, and the checks of their arguments."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from tilepool.arrays import in_whole_bytes, index_dtype, narrowed, widened
+from tilepool.geometry import arguments
+from tilepool.geometry.arguments import Ints
+from tilepool.pooling.entry import as_array, as_real
+from tilepool.pooling.rois.align import Sampling, aligned_means
+from tilepool.pooling.rois.maxima import bin_maxima
+from tilepool.stores.source import as_jax_array
+
+
+class _Layout(NamedTuple):
+    """The pooled axes in the array's order, with the bins and the scale of each."""
+
+    axes: tuple[int, ...]
+    bins: tuple[int, ...]
+    scales: tuple[float, ...]
+
+
+def roi_align(
+    x: ArrayLike,
+    boxes: ArrayLike,
+    output_shape: Ints,
+    *,
+    batch_index: ArrayLike | None = None,
+    scale: float | Sequence[float] = 1.0,
+    samples: int | None = 2,
+    aligned: bool = True,
+    axes: Ints | None = None,
+) -> Array:
+    """Cut each box into bins, and average interpolated samples in each (arXiv:1703.06870).
+
+    The numbers are torchvision's, in any rank. Samples more than a pixel outside the image count
+    as zero. Gradients reach `x`, and not the boxes.
+
+    Args:
+        x: An array of any rank. Floats keep their dtype, and integers give floats.
+        boxes: An array of shape (count, 2, pooled axes), which may be traced: the low corner and
+            the high one, in the order of the array's axes. In 2-d a box is `[[y0, x0], [y1, x1]]`.
+        output_shape: The number of bins along each pooled axis.
+        batch_index: Each box's place along the first axis of `x`, which the result then lacks.
+            Without it, each box is cut from all of `x`.
+        scale: Turns the boxes' coordinates into pixels of `x`; also one per axis.
+        samples: Per bin and axis. With None, a bin takes one for each pixel that it spans.
+        aligned: Whether pixel `i` has its centre at `i + 0.5`. If not, it has it at `i`, and boxes
+            are at least a pixel long.
+        axes: The pooled axes, as in `max_pool`.
+
+    Returns:
+        An array with an axis for the boxes, and then those of `x`. A traced box that is not
+        finite, or whose `batch_index` is out of range, gives NaN.
+
+    Examples:
+        >>> x = jnp.arange(16.0).reshape(4, 4)
+        >>> tp.roi_align(x, [[[0, 0], [2, 4]]], (1, 2)).tolist()
+        [[[2.5, 4.5]]]
+    """
+    x = as_array(x)
+    if samples is not None and arguments.integer("samples", samples, None) < 1:
+        raise ValueError(f"samples={samples} is too few.\nFor one per pixel, pass samples=None.")
+    layout = _layout(x, output_shape, axes, scale)
+    corners, images = _checked_boxes(boxes, layout), _checked_images(batch_index, x, layout)
+    return _align(layout, samples and int(samples), bool(aligned), x, corners, images)
+
+
+def roi_pool(
+    x: ArrayLike,
+    boxes: ArrayLike,
+    output_shape: Ints,
+    *,
+    batch_index: ArrayLike | None = None,
+    scale: float | Sequence[float] = 1.0,
+    axes: Ints | None = None,
+) -> Array:
+    """The maximum of each bin of each box (arXiv:1504.08083), with the arguments of `roi_align`.
+
+    The numbers are torchvision's, in any rank: corners are rounded to pixels, which the box then
+    includes, and a bin outside the image gives 0. Dtypes, ties and NaN follow `max_pool`.
+
+    Examples:
+        >>> x = jnp.arange(16).reshape(4, 4)
+        >>> tp.roi_pool(x, [[[0, 0], [1, 3]]], (1, 2)).tolist()
+        [[[5, 7]]]
+    """
+    x = as_real(x, "roi_pool")
+    layout = _layout(x, output_shape, axes, scale)
+    return _pool(layout, x, _checked_boxes(boxes, layout), _checked_images(batch_index, x, layout))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _align(
+    layout: _Layout,
+    samples: int | None,
+    aligned: bool,
+    x: Array,
+    boxes: Array,
+    images: Array | None,
+) -> Array:
+    sampling = Sampling(tuple(x.shape[axis] for axis in layout.axes), layout.bins, samples)
+
+    def kernel(rows: Array, images: Array, corners: Array) -> Array:
+        starts, stops = jnp.unstack(corners - 0.5 * aligned, axis=1)
+        sizes = stops - starts if aligned else (stops - starts).clip(1)
+        return aligned_means(sampling, rows, images, starts, sizes)
+
+    return narrowed(_in_boxes(kernel, layout, widened(x), boxes, images), x)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _pool(layout: _Layout, x: Array, boxes: Array, images: Array | None) -> Array:
+    kernel = functools.partial(bin_maxima, tuple(x.shape[a] for a in layout.axes), layout.bins)
+    # Floats are widened for the sums of their gradient.
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    values = widened(x) if is_float else x.astype(np.uint8) if x.dtype == bool else x
+    return _in_boxes(kernel, layout, in_whole_bytes(values), boxes, images).astype(x.dtype)
+
+
+def _in_boxes(
+    kernel: Callable[[Array, Array, Array], Array],
+    layout: _Layout,
+    x: Array,
+    boxes: Array,
+    images: Array | None,
+) -> Array:
+    """`kernel(rows, images, corners)`, with its result in the layout of `x`."""
+    if images is None:
+        x, axes, images = x[None], [axis + 1 for axis in layout.axes], jnp.zeros((), int)
+    else:
+        axes = list(layout.axes)
+        _require_one_each(images, boxes)
+    leading = range(1, 1 + len(axes))
+    x = jnp.moveaxis(x, axes, leading)
+    shape = (len(boxes), *layout.bins, *x.shape[leading.stop :])
+    if 0 in shape:
+        return jnp.moveaxis(jnp.zeros_like(x, shape=shape), leading, axes)
+    rows = x.reshape(math.prod(x.shape[: leading.stop]), -1)
+    corners = widened(lax.stop_gradient(boxes))
+    corners = corners.astype(np.promote_types(corners.dtype, np.finfo(widened(x).dtype).dtype))
+    corners = corners * np.array([[layout.scales]], corners.dtype)
+    images = jnp.broadcast_to(images.astype(index_dtype(len(rows))), shape[:1])
+    is_valid = jnp.isfinite(corners).all((1, 2)) & (images >= -len(x)) & (images < len(x))
+    corners = jnp.where(is_valid[:, None, None], corners, 0)
+    y = kernel(*_varying_alike(rows, images % len(x), corners))
+    invalid = np.array(np.nan if jnp.issubdtype(y.dtype, jnp.inexact) else 0, y.dtype)
+    y = jnp.where(is_valid[:, None, None], y, invalid)
+    return jnp.moveaxis(y.reshape(shape), leading, axes)
+
+
+def _varying_alike(*arrays: Array) -> list[Array]:
+    """Inside `shard_map`, loops and hand-written transposes need that."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    missing = [tuple(frozenset().union(*varying) - own) for own in varying]
+    return [lax.pcast(x, axes, to="varying") for x, axes in zip(arrays, missing, strict=True)]
+
+
+def _layout(x: Array, output_shape: Ints, axes: Ints | None, scale: object) -> _Layout:
+    bins, axes = arguments.lengths_and_axes("output_shape", output_shape, axes, x.shape, "pool")
+    if empty := [axis for axis in axes if x.shape[axis] == 0]:
+        raise ValueError(f"Axis {empty[0]} of shape {x.shape} is empty, so no box holds anything.")
+    scales = arguments.per_axis("scale", arguments.positive_numbers("scale", scale), len(axes))
+    return _Layout(*zip(*sorted(zip(axes, bins, scales, strict=True)), strict=True))
+
+
+def _checked_boxes(boxes: ArrayLike, layout: _Layout) -> Array:
+    corners, rank = as_jax_array("boxes", boxes), len(layout.axes)
+    corners = corners.reshape(0, 2, rank) if corners.shape == (0,) else corners
+    if corners.shape[1:] != (2, rank) or corners.dtype.kind in "bc":
+        raise ValueError(
+            f"boxes is {jax.typeof(corners).str_short()}, but it must hold real numbers in the "
+            f"shape (count, 2, {rank}): two corners, in the order of the array's axes.\nRows of "
+            "(x0, y0, x1, y1), as torchvision has them, become boxes.reshape(-1, 2, 2)[..., ::-1]."
+        )
+    if not isinstance(corners, jax.core.Tracer) and not np.isfinite(corners).all():
+        number = np.argwhere(~np.isfinite(corners))[0, 0]
+        raise ValueError(f"boxes[{number}] is not finite.\nDrop it, or replace it with zeros.")
+    return corners
+
+
+def _checked_images(batch_index: ArrayLike | None, x: Array, layout: _Layout) -> Array | None:
+    if batch_index is None:
+        return None
+    images = as_jax_array("batch_index", batch_index)
+    if 0 in layout.axes:
+        raise ValueError(
+            f"batch_index picks along axis 0 of shape {x.shape}, but that axis is pooled.\n"
+            "Leave batch_index out, or name the pooled axes with axes."
+        )
+    if images.size and not jnp.issubdtype(images.dtype, jnp.integer):
+        raise TypeError(
+            f"batch_index must hold integers, but it is {images.dtype}.\nUse .astype(int)."
+        )
+    known = np.zeros(0) if isinstance(images, jax.core.Tracer) else np.asarray(images, np.int64)
+    if outside := known[(known < -len(x)) | (known >= len(x))].tolist():
+        raise ValueError(
+            f"batch_index holds {outside[0]}, but x has {len(x)} images.\n"
+            "Give each box the place of its image along axis 0."
+        )
+    return images
+
+
+def _require_one_each(images: Array, boxes: Array) -> None:
+    if images.shape not in ((), boxes.shape[:1]):
+        raise ValueError(
+            f"batch_index has shape {images.shape}, but there are {len(boxes)} boxes.\n"
+            "Give one number for each box, or one for all."
+        )
