@@ -47,6 +47,7 @@ bench: $(VENV)/test.installed $(VENV)/examples.installed $(VENV)/peers.installed
 
 bench-models: $(MODELS_VENV)/models.installed
 	$(MODELS_VENV)/bin/python -m benchmarks.models --page docs/models.md
+	$(ALLOCATOR) $(MODELS_VENV)/bin/python -m benchmarks.rois
 
 # With the packages that PYTHON already has, and no network.
 accelerator: export JAX_DEFAULT_MATMUL_PRECISION = highest

@@ -15,6 +15,7 @@ SECTIONS = {
     "windows": pooling.long_windows,
     "family": family.against_pytorch,
     "medians": family.medians,
+    "modes": family.modes,
     "costs": family.costs,
     "interfaces": interfaces.interfaces,
     "training": interfaces.training_step,

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import ndimage
+from scipy import ndimage, stats
 
 import tilepool as tp
 from benchmarks.harness import Table, agree, both_ways, bound, compiled, noise, race
@@ -116,6 +116,24 @@ def medians():
         agree(ours(x), theirs()[rim:-rim, rim:-rim])
         times = race({0: bound(ours, x), 1: bound(both_ways(ours), x, ours(x)), 2: theirs})
         table.row(f"{side}x{side}", size, *times.values())
+
+
+def modes():
+    table = Table("mode_pool, 20 labels (ms)", "Input", "Dtype", "Block", "tilepool", "scipy.stats")
+    for shape, size, dtype in [
+        ((256,) * 3, 2, np.uint8),
+        ((256,) * 3, 2, np.int32),
+        ((32,) * 3, 2, np.uint8),
+        ((2048,) * 2, 8, np.uint8),
+        ((2048,) * 2, 32, np.uint8),
+    ]:
+        x, rank = np.random.default_rng(0).integers(0, 20, shape, dtype), len(shape)
+        blocks = x.reshape([length for n in shape for length in (n // size, size)])
+        theirs = functools.partial(stats.mode, blocks, tuple(range(1, 2 * rank, 2)))
+        ours = bound(functools.partial(tp.mode_pool, window_shape=(size,) * rank), jnp.asarray(x))
+        np.testing.assert_array_equal(ours(), theirs().mode)
+        times = race({0: ours, 1: theirs}).values()
+        table.row("x".join(map(str, shape)), x.dtype, "x".join([str(size)] * rank), *times)
 
 
 def costs():
