@@ -14,6 +14,7 @@ SECTIONS = {
     "unseen": pooling.unseen,
     "windows": pooling.long_windows,
     "family": family.against_pytorch,
+    "layouts": family.layouts,
     "medians": family.medians,
     "modes": family.modes,
     "costs": family.costs,

@@ -100,6 +100,53 @@ def against_pytorch(only=""):
             table.row(name, "x".join(map(str, shape)), *race(dict(enumerate(calls))).values())
 
 
+LAYOUTS = {
+    "2-d": ((8, 90, 102, 64), (1, 2), jnp.float32),
+    "1-d": ((8, 9000, 64), (1,), jnp.float32),
+    "3-d": ((2, 36, 42, 48, 32), (1, 2, 3), jnp.float32),
+    "Channels first": ((8, 64, 90, 102), (2, 3), jnp.float32),
+    "bfloat16": ((8, 90, 102, 64), (1, 2), jnp.bfloat16),
+    "uint8": ((8, 90, 102, 64), (1, 2), jnp.uint8),
+}
+
+
+def in_any_rank(lengths, axes):
+    """Windows of 3 at a stride of 2, or of 2 for what picks among all the taps."""
+    overlapping = {"window_shape": 3, "strides": 2, "padding": 1, "axes": axes}
+    blocks = {"window_shape": 2, "axes": axes}
+    bins = {"output_shape": [n // 3 + 1 for n in lengths], "axes": axes}
+    return {
+        "max_pool": functools.partial(tp.max_pool, **overlapping),
+        "avg_pool": functools.partial(tp.avg_pool, **overlapping),
+        "max_pool_with_indices": lambda x: sum(tp.max_pool_with_indices(x, **overlapping)),
+        "pool, then max_unpool": lambda x: tp.max_unpool(
+            *tp.max_pool_with_indices(x, **blocks), lengths, axes=axes
+        ),
+        "lp_pool": functools.partial(tp.lp_pool, **overlapping),
+        "adaptive_avg_pool": functools.partial(tp.adaptive_avg_pool, **bins),
+        "adaptive_max_pool": functools.partial(tp.adaptive_max_pool, **bins),
+        "blur_pool": lambda x: tp.blur_pool(x, 3, 2, axes=axes),
+        "median_pool": functools.partial(tp.median_pool, **blocks),
+        "mode_pool": functools.partial(tp.mode_pool, **blocks),
+        "stochastic_pool": functools.partial(tp.stochastic_pool, key=KEY, **blocks),
+    }
+
+
+def layouts():
+    table = Table(
+        "4.7 million elements: both passes, or forward in uint8 (ms)", "Function", *LAYOUTS
+    )
+    for name in in_any_rank((), ()):
+        calls = {}
+        for layout, (shape, axes, dtype) in LAYOUTS.items():
+            x, fn = (
+                abs(noise(*shape, dtype=dtype)),
+                in_any_rank([shape[a] for a in axes], axes)[name],
+            )
+            calls[layout] = bound(fn, x) if dtype == jnp.uint8 else bound(both_ways(fn), x, fn(x))
+        table.row(name, *race(calls, 0.15).values())
+
+
 def medians():
     table = Table(
         "median_pool, stride 1 (ms)",

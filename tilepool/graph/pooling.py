@@ -110,7 +110,7 @@ def first_extreme(
     identity, nobody = monoid.identity(values.dtype), jnp.iinfo(labels.dtype).max
     is_nan = present & (values != values)
     numbers = jnp.where(present & ~is_nan, lax.stop_gradient(values), identity)
-    best = (jnp.max if monoid is MAX else jnp.min)(numbers, axis, keepdims=True)
+    best = (jnp.max if monoid == MAX else jnp.min)(numbers, axis, keepdims=True)
     wins = jnp.where(is_nan.any(axis, keepdims=True), is_nan, present & (numbers == best))
     label = jnp.where(wins, labels, nobody).min(axis, keepdims=True)
     chosen = jnp.where(wins & (labels == label), values, np.zeros((), values.dtype))
@@ -158,7 +158,7 @@ def reduce_bins(
     if not are_few_and_long(len(starts), size):
         taps = starts[:, None] + np.arange(size)
         return reduce_taps(monoid, x, axis, taps, (taps >= 0) & (taps < stops[:, None]))
-    if monoid is SUM:
+    if monoid == SUM:
         sums = [_sum_of(x, mask, axis) for mask in _bin_masks(x, axis, starts, stops)]
         return jnp.concatenate(sums, axis)
     labels = along(axis, x.ndim, 1 + jnp.arange(x.shape[axis]))
@@ -171,7 +171,7 @@ def reduce_taps(
     """Reduce the positions in each row of `taps` that are `present`."""
     values, others = take(x, taps, axis), [*range(axis), *range(axis + 2, x.ndim + 1)]
     present = jnp.expand_dims(present & (taps < x.shape[axis]), others)
-    if monoid is SUM:
+    if monoid == SUM:
         return _sum_of(values, present, axis + 1).squeeze(axis + 1)
     labels = along(axis + 1, values.ndim, jnp.arange(taps.shape[1]))
     return first_extreme(monoid, values, labels, present, axis + 1)[0].squeeze(axis + 1)

@@ -8,11 +8,21 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from tilepool.arrays import MAX, MIN, Index, along, in_turns, in_whole_bytes
+from tilepool.arrays import (
+    MAX,
+    MIN,
+    MOST_UNROLLED,
+    SUM,
+    Index,
+    Monoid,
+    along,
+    in_turns,
+    in_whole_bytes,
+    widened,
+)
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.clipping import trimmed
 from tilepool.geometry.windows import Padding, Windows, lay_windows
-from tilepool.graph.pooling import first_extreme
 from tilepool.pooling.entry import as_mask, as_real
 from tilepool.pooling.unfolding import reduce_unfolded
 
@@ -56,17 +66,27 @@ def _mode(taps: Array, present: Array | None) -> Array:
     present = jnp.broadcast_to(present, taps.shape)
     find = _by_pairs if len(taps) <= _MOST_COMPARED else _by_sorting
     mode = find(lax.stop_gradient(taps), present)
+    is_filled = _reduced(MAX, present.astype(np.uint8)) > 0
     if jnp.issubdtype(taps.dtype, jnp.integer):
-        return jnp.where(present.any(0), mode, 0)
-    numbers = along(0, taps.ndim, jnp.arange(len(taps)))
-    wins = present & ((taps == mode[None]) | (taps != taps))
-    first = first_extreme(MAX, taps, numbers, wins, 0)[0][0]
-    return jnp.where(present.any(0), first, np.array(np.nan, taps.dtype))
+        return jnp.where(is_filled, mode, 0)
+    # The first NaN, or else the first tap with the value, so that a gradient finds it.
+    numbers, count = along(0, taps.ndim, jnp.arange(len(taps))), len(taps)
+    ranks = jnp.where(taps != taps, numbers - count, jnp.where(taps == mode[None], numbers, count))
+    first = _reduced(MIN, jnp.where(present, ranks, count))
+    value = _reduced(SUM, jnp.where(ranks == first[None], widened(taps), 0))
+    return jnp.where(is_filled, value, np.nan).astype(taps.dtype)
+
+
+def _reduced(monoid: Monoid, stack: Array) -> Array:
+    """A few taps are combined one by one, which fuses where a reduction does not."""
+    if len(stack) <= MOST_UNROLLED:
+        return functools.reduce(monoid.combine, list(stack))
+    return lax.reduce(stack, monoid.identity(stack.dtype), monoid.combine, (0,))
 
 
 def _least_with_most(values: Array, counts: Array) -> Array:
-    is_commonest = counts == counts.max(0, keepdims=True)
-    return jnp.where(is_commonest & (values == values), values, MIN.identity(values.dtype)).min(0)
+    is_commonest = counts == _reduced(MAX, counts)[None]
+    return _reduced(MIN, jnp.where(is_commonest, values, MIN.identity(values.dtype)))
 
 
 def _by_pairs(taps: Array, present: Array) -> Array:

@@ -9,20 +9,35 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from tilepool.arrays import SUM, Index, Monoid, along, fold, take
 from tilepool.geometry.link import ceil_div
+from tilepool.geometry.shapes import Shape
 from tilepool.geometry.windows import Windows
 from tilepool.pooling.spreading import Term, spread_evenly, tap_dtype
-from tilepool.pooling.taps import gathered, padding_read, strided
+from tilepool.pooling.taps import beside_taps, gathered, padding_read, reads_rows, strided
 from tilepool.xla.fusion import apart, in_a_branch
 
 _LONGEST_FOLDED = 4096
+_MOST_FOLDED_TOGETHER = 16
+
+
+class AllTaps(NamedTuple):
+    """Every tap of every window. One in the padding repeats the nearest that is not."""
+
+    positions: dict[int, Array]  # By axis, as windows by taps.
+    numbers: Array  # Of the taps that are really read. They broadcast, with the taps last.
+
+
+def _held_taps(starts: Array, stops: Array | int, dilation: int, taps: np.ndarray) -> Array:
+    first, stop = (ceil_div(end - starts, dilation)[:, None] for end in (0, stops))
+    return jnp.clip(taps[None], first, stop - 1)
 
 
 @jax.tree_util.register_static
@@ -61,6 +76,20 @@ class Regular:
         masks = (along(w.axis, x.ndim, (p >= 0) & (p < w.length)) for w, p in positions.items())
         values = gathered(x, {w.axis: own for w, own in positions.items()}, self.on_cpu)
         return values, functools.reduce(jnp.logical_and, masks)
+
+    @property
+    def axes(self) -> list[int]:
+        return [w.axis for w in self.windows]
+
+    def all_taps(self, rank: int) -> AllTaps:
+        each = np.unravel_index(np.arange(self.size), [w.size for w in self.windows])
+        positions, numbers = {}, jnp.zeros((), int)
+        for w, taps in zip(self.windows, each, strict=True):
+            starts = w.starts(jnp.arange(w.count))
+            held = taps[None] if w.complete else _held_taps(starts, w.length, w.dilation, taps)
+            positions[w.axis] = starts[:, None] + held * w.dilation
+            numbers = numbers * w.size + beside_taps(w.axis, rank + 1, held)
+        return AllTaps(positions, numbers)
 
     def reduce(self, x: Array, monoid: Monoid) -> Array:
         if self.size == 1:
@@ -133,10 +162,24 @@ class Listed:
     overlaps: ClassVar[bool] = True
     is_joint: ClassVar[bool] = False
 
-    def tap(self, x: Array, number: Index) -> tuple[Array, Array | bool]:
+    def places(self, number: Index) -> tuple[Array, Array]:
+        """Where a tap of every window lies, and whether that is inside it and the input."""
         positions = self.starts + number * self.dilation
-        inside = (positions >= 0) & (positions < jnp.minimum(self.stops, self.length))
+        return positions, (positions >= 0) & (positions < jnp.minimum(self.stops, self.length))
+
+    def tap(self, x: Array, number: Index) -> tuple[Array, Array | bool]:
+        positions, inside = self.places(number)
         return gathered(x, {self.axis: positions}, self.on_cpu), along(self.axis, x.ndim, inside)
+
+    @property
+    def axes(self) -> list[int]:
+        return [self.axis]
+
+    def all_taps(self, rank: int) -> AllTaps:
+        stops = jnp.minimum(self.stops, self.length)
+        held = _held_taps(self.starts, stops, self.dilation, np.arange(self.size))
+        positions = self.starts[:, None] + held * self.dilation
+        return AllTaps({self.axis: positions}, beside_taps(self.axis, rank + 1, held))
 
     def reduce(self, x: Array, monoid: Monoid) -> Array:
         return apart(self.on_cpu, lambda stencil, x: stencil.folded(x, monoid), self, x)
@@ -182,3 +225,23 @@ def tap_or_identity(monoid: Monoid, stencil: Stencil, x: Array, number: Index) -
     """Tap `number` of every window, with the monoid's identity for padding."""
     values, inside = stencil.tap(x, number)
     return values if inside is True else jnp.where(inside, values, monoid.identity(x.dtype))
+
+
+def fold_together(stencils: Sequence[Stencil], shape: Shape) -> bool:
+    """Whether a CPU had better reduce a chain of listed stencils in one pass."""
+    are_listed = all(isinstance(s, Listed) and s.on_cpu and s.depth <= 2 for s in stencils)
+    axes = [axis for stencil in stencils for axis in stencil.axes]
+    are_few = math.prod(stencil.size for stencil in stencils) <= _MOST_FOLDED_TOGETHER
+    return are_listed and are_few and len(set(axes)) == len(axes) > 1 and reads_rows(shape, axes)
+
+
+def folded_together(monoid: Monoid, x: Array, stencils: Sequence[Listed]) -> Array:
+    def tap(numbers: Sequence[int]) -> Array:
+        positions, masks = zip(*map(Listed.places, stencils, numbers), strict=True)
+        axes = [stencil.axis for stencil in stencils]
+        inside = functools.reduce(jnp.logical_and, map(along, axes, [x.ndim] * len(axes), masks))
+        values = gathered(x, dict(zip(axes, positions, strict=True)), on_cpu=True)
+        return jnp.where(inside, values, monoid.identity(x.dtype))
+
+    taps = map(tap, itertools.product(*(range(stencil.size) for stencil in stencils)))
+    return functools.reduce(monoid.combine, taps)

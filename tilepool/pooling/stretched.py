@@ -92,11 +92,12 @@ def _adaptive_mean(counts: Counts, x: Array) -> Array:
     counts = tuple((axis, m) for axis, m in counts if m > 1)
     bins = [(axis, *_bins(x.shape[axis], m)) for axis, m in counts]
     sizes = math.prod(along(axis, x.ndim, jnp.asarray(b - a, y.dtype)) for axis, a, b in bins)
-    total = (
-        _in_plain_bins(SUM, y, counts)
-        if being_read.value
-        else on_each_backend(lambda on_cpu: sums(y, _adaptive_stencils(y.shape, counts, on_cpu)))
-    )
+
+    def in_stencils(on_cpu: bool) -> Array:
+        # A sum has no ties, so it can start with the axis that has the longest rows.
+        return sums(y, _adaptive_stencils(y.shape, counts, on_cpu)[::-1])
+
+    total = _in_plain_bins(SUM, y, counts) if being_read.value else on_each_backend(in_stencils)
     return narrowed(total / sizes, x)
 
 

@@ -11,8 +11,8 @@ from jax import Array
 from tilepool.arrays import SUM
 from tilepool.geometry.windows import Windows
 from tilepool.pooling.chains import much_overlapping
-from tilepool.pooling.stencils import Regular, Stencil, guarded
-from tilepool.xla.fusion import apart
+from tilepool.pooling.stencils import Regular, Stencil, fold_together, folded_together, guarded
+from tilepool.xla.fusion import apart, in_a_branch
 from tilepool.xla.linear import linear
 
 _MOST_OVERLAP = 16
@@ -63,12 +63,19 @@ def _share(cotangent: Array, stencil: Stencil) -> Array:
     return apart(stencil.on_cpu, _to_every_tap, cotangent, stencil)
 
 
+def _share_in_turn(cotangent: Array, stencils: Sequence[Stencil]) -> Array:
+    return functools.reduce(_share, reversed(stencils), cotangent)
+
+
 def sums(x: Array, stencils: Sequence[Stencil], divisor: float = 1) -> Array:
     """The sum of each window over `divisor`, in the dtype of `x`."""
 
     def divided(y: Array) -> Array:
         return y if divisor == 1 else y / divisor
 
+    if fold_together(stencils, x.shape):
+        in_one_pass = functools.partial(in_a_branch, functools.partial(folded_together, SUM))
+        return divided(linear(in_one_pass, _share_in_turn, x, stencils))
     if not any(stencil.is_joint for stencil in stencils):
         return divided(accumulate(x, stencils, lambda s, x: linear(_add_up, _share, x, s), jnp.add))
     # Each direction is then one kernel, which also divides.

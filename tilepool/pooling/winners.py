@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tilepool.arrays import MIN, MOST_UNROLLED, SUM, Index, Monoid, fold, widened
+from tilepool.arrays import SUM, Index, Monoid, fold, widened
 from tilepool.graph.calls import being_read
 from tilepool.pooling.chains import much_overlapping
-from tilepool.pooling.spreading import tap_dtype
-from tilepool.pooling.stencils import Regular, Stencil, guarded
+from tilepool.pooling.searching import first_at, search
+from tilepool.pooling.stencils import Regular, Stencil, fold_together, folded_together, guarded
 from tilepool.xla.fusion import apart, in_a_branch
 from tilepool.xla.linear import linear
 
@@ -31,15 +31,16 @@ def labelled_extremes(
     monoid: Monoid, labels: Array, x: Array, present: Array | None, stencils: Sequence[Stencil]
 ) -> tuple[Array, Array]:
     """The extreme of each window and its winner's label, which is 0 where the window is empty."""
-    y, trail = _values_and_trail(monoid, *_prepared(monoid, x, present, stencils))
-    return y.astype(x.dtype), _follow(labels, trail)
+    y, _, found = _searched(monoid, *_prepared(monoid, x, present, stencils), labels)
+    assert found is not None
+    return y.astype(x.dtype), found
 
 
 def put_back(
     stencil: Regular, labels: Array, values: Array, winners: Array, otherwise: Callable[[], Array]
 ) -> Array:
     """Each value at the place whose label it won with, if that is always in its own window."""
-    offsets = in_a_branch(_first_at, stencil, labels, None, winners)
+    offsets = in_a_branch(first_at, stencil, labels, None, winners)
     routed = functools.partial(linear, _route, _follow, values, [(stencil, offsets)])
     return jax.lax.cond(offsets.max() < stencil.size, routed, otherwise)
 
@@ -74,61 +75,29 @@ def _in_native_floats(x: Array, stencils: Sequence[Stencil]) -> Array:
     return widened(x) if is_half and any(stencil.on_cpu for stencil in stencils) else x
 
 
-def _extreme(monoid: Monoid, stencil: Stencil, x: Array) -> Array:
-    return guarded(stencil, functools.partial(stencil.reduce, monoid=monoid), x)
-
-
 def _values(monoid: Monoid, x: Array, present: Array | None, stencils: Sequence[Stencil]) -> Array:
     y = _in_native_floats(x, stencils)
+    if fold_together(stencils, x.shape):
+        return in_a_branch(functools.partial(folded_together, monoid), y, stencils).astype(x.dtype)
     for stencil in stencils:
-        y = _extreme(monoid, stencil, y)
+        y = guarded(stencil, functools.partial(stencil.reduce, monoid=monoid), y)
     return y.astype(x.dtype)
 
 
-def _first_at(stencil: Stencil, x: Array, present: Array | None, extreme: Array) -> Array:
-    """The number of the first tap that has each window's extreme."""
-
-    def number_if_extreme(number: Index, otherwise: Array) -> Array:
-        values, inside = stencil.tap(x, number)
-        wins = ((values == extreme) | (values != values)) & inside
-        if present is not None:
-            wins &= stencil.tap(present, number)[0]
-        return jnp.where(wins, jnp.asarray(number, otherwise.dtype), otherwise)
-
-    if stencil.size > MOST_UNROLLED:
-        nobody = jnp.int32(stencil.size)
-        first = fold(MIN, stencil.size, lambda number: number_if_extreme(number, nobody))
-    else:  # A CPU would choose between integers with branches, which it mispredicts.
-        first = jnp.float32(stencil.size)
-        for number in reversed(range(stencil.size)):
-            first = number_if_extreme(number, first)
-    return first.astype(tap_dtype(stencil.size))
-
-
-def _search(
-    monoid: Monoid, stencil: Stencil, x: Array, present: Array | None
-) -> tuple[Array, Array]:
-    """Each window's extreme, and its offset."""
-    if stencil.on_cpu and stencil.is_joint:  # In one scope, XLA would store every tap for both.
-        extreme = _extreme(monoid, stencil, x)
-        return extreme, in_a_branch(_first_at, stencil, x, present, extreme)
-
-    def both(stencil: Stencil, x: Array, present: Array | None) -> tuple[Array, Array]:
-        extreme = stencil.reduce(x, monoid) if stencil.on_cpu else stencil.folded(x, monoid)
-        return extreme, _first_at(stencil, x, present, extreme)
-
-    return apart(stencil.on_cpu, both, stencil, x, present)
-
-
-def _values_and_trail(
-    monoid: Monoid, x: Array, present: Array | None, stencils: Sequence[Stencil]
-) -> tuple[Array, Trail]:
+def _searched(
+    monoid: Monoid,
+    x: Array,
+    present: Array | None,
+    stencils: Sequence[Stencil],
+    labels: Array | None = None,
+) -> tuple[Array, Trail, Array | None]:
     y, trail = _in_native_floats(jax.lax.stop_gradient(x), stencils), []
     for stencil in stencils:
-        y, offsets = _search(monoid, stencil, y, present)
+        y, offsets, found = search(monoid, stencil, y, present, labels)
         present = None if present is None else offsets < stencil.size
         trail.append((stencil, offsets))
-    return _at_winners(y.astype(x.dtype), x, trail), trail
+        labels = _follow(labels, trail[-1:]) if labels is not None and found is None else found
+    return _at_winners(y.astype(x.dtype), x, trail), trail, labels
 
 
 def _if_equal(stencil: Stencil, offsets: Array, tap: Array, values: Array) -> Array:
@@ -177,7 +146,7 @@ def _follow(x: Array, trail: Trail) -> Array:
 
 _reversible = jax.custom_vjp(_values, nondiff_argnums=(0,))
 _reversible.defvjp(
-    _values_and_trail,
+    lambda *args: _searched(*args)[:2],
     lambda _, trail, cotangent: (linear(_route, _follow, cotangent, trail), None, None),
 )
 _extremes = jax.custom_jvp(lambda *args: _reversible(*args), nondiff_argnums=(0,))
