@@ -11,13 +11,13 @@ CUDA_JAX = 0.10.2
 # Without these, page faults dominate the time of every contender with a large output.
 ALLOCATOR = MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_ARENA_MAX=1
 
-.PHONY: demo test thorough peers lint docs examples notebooks bench bench-models traffic accelerator
+.PHONY: demo test thorough peers lint docs examples notebooks bench package bench-models traffic accelerator
 
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/quickstart.py $(if $(IMAGE),"$(IMAGE)")
 
 test: $(VENV)/test.installed
-	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 thorough: $(VENV)/test.installed
 	$(BIN)/pytest -n auto --maxprocesses 8 -m hypothesis --hypothesis-profile=thorough
@@ -41,6 +41,16 @@ examples: demo
 
 notebooks: $(VENV)/examples.installed $(VENV)/docs.installed
 	$(BIN)/jupyter execute $(ARGS) notebooks/*.ipynb
+
+# The first install brings the dependencies, and the second replaces tilepool alone.
+package:
+	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; \
+	$(PYTHON) -m venv "$$folder/venv"; cd "$$folder"; \
+	sed -n '/^```python/,/^```$$/{/^```/!p;}' "$(CURDIR)/README.md" > example.py; test -s example.py; \
+	venv/bin/pip wheel --quiet --no-deps "$(CURDIR)"; \
+	venv/bin/pip install --quiet tilepool-*.whl; venv/bin/python example.py; \
+	venv/bin/pip install --quiet --force-reinstall --no-deps "git+file://$(CURDIR)"; \
+	venv/bin/python example.py
 
 bench: $(VENV)/test.installed $(VENV)/examples.installed $(VENV)/peers.installed
 	$(ALLOCATOR) $(BIN)/python -m benchmarks $(ARGS)

@@ -5,6 +5,7 @@ nav:
   - Home: index.md
   - pooling.md
   - tiling.md
+  - recipes.md
   - models.md
   - flax.md
   - pytorch.md

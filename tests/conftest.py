@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -7,6 +8,8 @@ from hypothesis import HealthCheck, settings
 # Most of the suite's time is LLVM's. XLA's own passes, which decide results, still run.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 4)
+# Tracing makes many objects that live long, which the collector would walk again and again.
+gc.set_threshold(200_000, 50, 50)
 
 settings.register_profile(
     "quick",
