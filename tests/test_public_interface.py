@@ -57,6 +57,7 @@ def net(x):
 
 CALLS = {
     **FAMILY,
+    "masked": lambda x: tp.max_pool(x, (2, 2), where=x > -9.0),
     "mode": lambda x: tp.mode_pool(x, (2, 2)),
     "roi_align": lambda x: tp.roi_align(x, [[[1, 2], [9, 8]]], (2, 2), batch_index=[1]),
     "roi_pool": lambda x: tp.roi_pool(x, [[[1, 2], [9, 8]]], (2, 2), batch_index=[1]),

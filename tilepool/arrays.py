@@ -100,7 +100,7 @@ def along(axis: int, rank: int, vector: Any) -> Any:
 def index_dtype(count: int) -> np.dtype:
     """JAX's default integer, which must be able to number `count` elements."""
     dtype = jnp.result_type(int)
-    if count >= jnp.iinfo(dtype).max:
+    if not jax.export.is_symbolic_dim(count) and count >= jnp.iinfo(dtype).max:
         raise ValueError(
             f"Pooling must number {count} places here, which is too many for {dtype} indices.\n"
             'Call jax.config.update("jax_enable_x64", True) first.'

@@ -200,3 +200,11 @@ def test_weights_of_the_bare_net_load_and_settings_round_trip():
     assert_close(model(X), bare(X))
     pool = AvgPool.from_config(AvgPool([3, 3], 2, "same").get_config())
     assert_close(nnx.jit(lambda pool: pool(X))(pool), tp.avg_pool(X, (3, 3), 2, "SAME"))
+
+
+def test_mirrored_takes_streams_and_is_refused_where_it_would_hide_weights():
+    x, dropout = noise(6, 6, 2), nnx.Dropout(0.5)
+    flips, rngs = tp.mirrored(lambda x, rngs: dropout(x, rngs=rngs), 0), nnx.Rngs(0)
+    assert (flips(x, rngs) != flips(x, rngs)).any()
+    with pytest.raises(TypeError, match="mirror the call"):
+        TileSubnet(tp.mirrored(nnx.Conv(2, 2, (1, 1), rngs=rngs), 0), (4, 4))(x)

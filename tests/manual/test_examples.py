@@ -14,14 +14,16 @@ import pytest
 import tilepool as tp
 
 ROOT = Path(__file__).parents[2]
-PYTORCH_PAGE = ROOT / "docs" / "pytorch.md"  # It needs torchax, so tests/published runs it.
-PAGES = [ROOT / "README.md", *sorted({*(ROOT / "docs").glob("*.md")} - {PYTORCH_PAGE})]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = [module.name for module in pkgutil.walk_packages(tp.__path__, "tilepool.")]
 
 
-def run_examples(page):
-    """The names that the page's examples define."""
-    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def run_examples(page, with_torchax=False):
+    """The names that the examples define. From the first that needs torchax on, they run apart."""
+    before, word, rest = page.read_text().partition("import torchax")
+    start = before.rfind("```python") if word else len(before)
+    text = before[start:] + word + rest if with_torchax else before[:start]
+    blocks = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     names = {"__name__": "example"}
     exec(compile("\n".join(blocks), page.name, "exec"), names)
     return names

@@ -137,6 +137,35 @@ def test_boxes_can_be_split_over_devices(pool):
 
 
 @both
+@pytest.mark.parametrize(
+    "specs", [(["data"], []), ([], ["data"]), ([None, None, None, "data"], [])]
+)
+def test_any_operand_can_be_sharded_explicitly(pool, specs):
+    x, boxes, images = noise(4, 9, 11, 4), drawn_boxes((9, 11), 8), np.arange(8) % 4
+    pooled = partial(pool, output_shape=(2, 2), batch_index=images)
+    gradient = jax.jit(jax.value_and_grad(lambda x, boxes: jnp.sin(pooled(x, boxes)).sum()))
+    expected = gradient(x, boxes)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        actual = gradient(*jax.device_put((x, boxes), tuple(jax.P(*spec) for spec in specs)))
+    assert_close(actual, expected)
+
+
+@both
+@pytest.mark.parametrize("images", [None, 1])
+def test_the_batch_and_the_boxes_can_be_symbolic(pool, images):
+    pooled = jax.jit(partial(pool, output_shape=(2, 2), batch_index=images))
+    types = jax.export.symbolic_args_specs((X, BOXES), ("batch, ...", "count, ..."))
+    assert_close(jax.export.export(pooled)(*types).call(X, BOXES), pooled(X, BOXES))
+
+
+def test_a_refusal_names_the_function_and_does_not_offer_a_halo():
+    x = jax.ShapeDtypeStruct((1000, 1000, 8), np.float32)
+    with pytest.raises(tp.NotLocalError, match=r"in roi_pool at test_rois") as caught:
+        tp.plan_tiles(lambda x: tp.roi_pool(jnp.sin(x), BOXES, (2, 2)), x, memory="1MiB")
+    assert "halo" not in str(caught.value)
+
+
+@both
 def test_a_tiled_backbone_feeds_the_boxes(pool):
     def net(x):
         return pool(convolve(x, stride=2), 4 * BOXES, (2, 2), batch_index=IMAGES, scale=0.5)

@@ -76,3 +76,10 @@ def test_floats_without_zero_and_random_keys_are_refused():
         tp.max_pool(jnp.ones(2, jnp.float8_e8m0fnu), (2,))
     with pytest.raises(TypeError, match="needs numbers or booleans"):
         tp.sum_pool(jax.random.split(KEY), (2,))
+
+
+def test_long_rows_of_two_bit_integers_have_their_maxima():
+    x = np.random.default_rng(0).integers(-2, 2, (4, 4, 16))
+    values, indices = tp.max_pool_with_indices(x.astype(jnp.int2), (2, 2))
+    expected = tp.max_pool_with_indices(x, (2, 2))
+    np.testing.assert_array_equal([values.astype(int), indices], expected)

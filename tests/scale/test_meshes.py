@@ -231,11 +231,12 @@ def test_the_cluster_script_runs_across_two_processes():
 
 
 @pytest.mark.parametrize("pool", [tp.max_pool, tp.avg_pool, tp.lp_pool, tp.median_pool])
-def test_a_sharded_batch_of_long_rows_is_pooled_both_ways(pool):
+@pytest.mark.parametrize("spec", [P("batch"), P(None, None, None, "batch")])
+def test_long_rows_are_pooled_both_ways_with_the_batch_or_the_channels_sharded(pool, spec):
     def run(x):
         return jax.jit(jax.value_and_grad(lambda x: jnp.sin(pool(x, (3, 3), 2, 1)).sum()))(x)
 
     x = noise(4, 6, 8, 32)
     expected = run(x)
     with jax.set_mesh(mesh_of("explicit", batch=4)):
-        assert_close(run(jax.device_put(x, P("batch"))), expected)
+        assert_close(run(jax.device_put(x, spec)), expected)

@@ -71,9 +71,12 @@ def overlap_added(x):
 
 def warped(x, mode="nearest"):
     """By a fixed field that varies along every axis."""
-    grids = jnp.meshgrid(*(jnp.arange(n, dtype=float) for n in x.shape), indexing="ij")
-    moved = [g + 1.3 * jnp.sin(sum(grids) / 3) * (i in space(x)) for i, g in enumerate(grids)]
-    return jax.scipy.ndimage.map_coordinates(x, moved, order=1, mode=mode)
+    grids = jnp.meshgrid(*(jnp.arange(n, dtype=float) for n in x.shape[1:-1]), indexing="ij")
+    moved = [grid + 1.3 * jnp.sin(sum(grids) / 3) for grid in grids]
+    warp = functools.partial(
+        jax.scipy.ndimage.map_coordinates, coordinates=moved, order=1, mode=mode
+    )
+    return jax.vmap(jax.vmap(warp, -1, -1))(x)
 
 
 def shifted_windows(x):

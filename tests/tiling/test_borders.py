@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tilepool as tp
-from tests.helpers import assert_close, assert_same_both_ways, noise
+from tests.helpers import assert_close, assert_same_both_ways, noise, working_memory
 from tests.tiling.test_blend_and_concat import not_local, window_by_formula
 
 MODES = ["constant", "edge", "linear_ramp", "reflect", "symmetric", "wrap"]
@@ -73,15 +73,17 @@ def test_the_edge_is_like_any_other_place():
     assert_close(tiled(np.roll(x, 8, 2)), jnp.roll(tiled(x), 12, 2))
 
 
-def test_a_tile_that_crosses_the_edge_has_one_key_and_one_origin():
+def test_a_tile_that_crosses_the_edge_has_one_key_and_one_aux():
     def net(tile, key, origin):
-        return tile, (jax.random.uniform(key), origin[0])
+        return 0 * tile + (draw := jax.random.uniform(key)), (draw, origin[0])
 
     options = {"has_aux": True, "pass_origin": True}
-    tiled = tp.tile_subnet(net, (4,), tp.Blend(1, wrap=0), **options)
-    _, (draws, origins) = tiled(noise(9), jax.random.key(0))
-    assert origins.tolist() == [6, 0, 3, 6]
-    assert draws[0] == draws[3] != draws[1]
+    tiled = tp.tile_subnet(net, (4,), tp.Blend(0, wrap=0), **options)
+    y, (draws, origins) = tiled(noise(9), jax.random.key(0))
+    assert origins.tolist() == [0, 4, 8]
+    assert len(set(draws.tolist())) == 3
+    window = window_by_formula("gaussian", (4,))
+    assert_close(y[0], np.float32(np.average(draws[::2], weights=window[:2])))
 
 
 @pytest.mark.parametrize(
@@ -111,3 +113,11 @@ def test_streams_stores_and_meshes_agree(stitch, tmp_path):
 def test_what_cannot_wrap_says_why(net, options, message):
     with pytest.raises(ValueError, match=message):
         tp.tile_subnet(net, (8, 8), tp.Blend(**options))(noise(18, 18, 2))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, lambda f: jax.grad(lambda x: f(x).sum())])
+@pytest.mark.parametrize("stitch", [tp.Blend(wrap=(0, 1, 2)), tp.Concat(pad_mode="wrap")])
+def test_wrapping_keeps_to_a_budget_that_holds_no_image(stitch, transform):
+    x = jax.ShapeDtypeStruct((100, 100, 100, 2), np.float32)
+    tiled = tp.tile_subnet(jnp.tanh, (12, 12, 12), stitch, memory="3MiB")
+    assert working_memory(transform(tiled), x) <= 3 * 2**20

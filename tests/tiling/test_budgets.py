@@ -216,3 +216,19 @@ def test_a_refusal_blames_what_takes_the_memory(net, message):
         )
     sizes = [parse_bytes("size", s) for s in re.findall(r"[\d.]+[KMG]iB", str(caught.value))]
     assert max(sizes) == sizes[-1]
+
+
+@pytest.mark.parametrize("side", [64, 96, 256])
+@pytest.mark.parametrize("stitch", [(), ((32, 32), tp.Blend())])
+def test_the_members_of_an_ensemble_keep_to_one_budget(side, stitch):
+    def member(x, seed):
+        return jnp.tanh(x @ noise(2, 48, seed=seed)) @ noise(48, 2, seed=seed)
+
+    def ensemble(x):
+        return sum(member(convolve(x, seed=seed), seed) for seed in range(6))
+
+    x = noise(1, side, side, 2)
+    tiled = tp.tile_subnet(ensemble, *stitch, memory="3MiB")
+    assert working_memory(tiled, x) <= 3 * 2**20
+    if not stitch:
+        assert_close(tiled(x), ensemble(x))

@@ -237,3 +237,11 @@ def test_what_does_not_move_gets_no_tangent():
     x, w = X.clip(0), noise(2, 2)
     assert np.isfinite(pushed(net)).all()
     assert_close(pushed(tp.tile_subnet(net, (12, 12))), pushed(net))
+
+
+def test_tiles_with_a_callback_can_be_mapped():
+    def net(tile):
+        return jax.experimental.io_callback(np.negative, jax.typeof(tile), tile)
+
+    x = noise(2, 128, 128)
+    assert_close(jax.jit(jax.vmap(tp.tile_subnet(net, (32, 32), tp.Concat())))(x), -x)

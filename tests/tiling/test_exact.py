@@ -244,3 +244,19 @@ def test_a_few_updates_reach_a_large_image_tile_by_tile():
     x = noise(1, 300, 200, 2)
     assert not any(s.bytes_stored > 999 for s in tp.plan_tiles(net, x, (99, 70)).stages)
     assert_same_both_ways(tp.tile_subnet(net, (99, 70)), net, x)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "wrap"])
+def test_a_coordinate_gives_its_index_and_its_weight_from_one_rounding(mode):
+    def warp(x):
+        i, j = jnp.meshgrid(*(jnp.arange(n, dtype=float) for n in x.shape), indexing="ij")
+        places = [i + 3 * jnp.sin(j / 7), j + 3 * jnp.cos(i / 5)]
+        return jax.scipy.ndimage.map_coordinates(x, places, 1, mode=mode)
+
+    assert_tiles_exactly(warp, noise(64, 80), (24, 24))
+
+
+def test_several_windows_of_the_image_share_one_gradient():
+    x = jax.ShapeDtypeStruct((1024, 1024), np.float32)
+    tiled = tp.tile_subnet(lambda x: (x * x[::-1] * x[:, ::-1]).sum(), memory="1MiB")
+    assert working_memory(jax.grad(tiled), x) <= 2**20

@@ -46,15 +46,38 @@ def test_outputs_of_other_ranks_are_flipped_where_they_have_the_axes():
     assert_close(tp.mirrored(heads, (1, 2))([X, X], w=2.0), expected)
 
 
-def test_an_output_whose_axes_are_unclear_needs_out_axes():
-    def classify(x):
-        return x.reshape(2, -1) @ noise(X[0].size, 3)
+def test_outputs_of_the_same_rank_are_flipped_where_they_have_the_axes():
+    x = X[:, :18]
+    assert_close(tp.mirrored(lambda x: x.transpose(0, 3, 2, 1), (1, 2))(x), x.transpose(0, 3, 2, 1))
 
-    for fn in (classify, lambda x: x.reshape(2, -1)):
-        with pytest.raises(ValueError, match=r"out_axes=\(\)"):
-            tp.mirrored(fn, (1, 2))(X)
-    expected = sum(classify(np.flip(X, axes)) for axes in FLIPS) / 4
-    assert_close(tp.mirrored(classify, (1, 2), out_axes=())(X), expected)
+
+def classify(x):
+    return x.reshape(2, -1) @ noise(X[0].size, 3)
+
+
+@pytest.mark.parametrize(
+    ("fn", "axes"),
+    [
+        (classify, (1, 2)),
+        (lambda x: x.reshape(2, -1), (1, 2)),
+        (lambda x: x.mean(1) @ noise(2, 5), 1),
+        (lambda x: jax.image.resize(x[..., 0], (2, 8, 8), "linear"), (1, 2)),
+    ],
+)
+def test_an_output_whose_axes_are_unclear_needs_out_axes(fn, axes):
+    with pytest.raises(ValueError, match="Name them with out_axes"):
+        tp.mirrored(fn, axes)(X)
+
+
+def test_out_axes_can_differ_by_output():
+    both = tp.mirrored(lambda x: (x, classify(x), 1), (1, 2), out_axes=((1, 2), (), ()))
+    logits = sum(classify(np.flip(X, axes)) for axes in FLIPS) / 4
+    assert_close(both(X), (X, logits, np.float32(1)))
+
+
+def test_inputs_must_agree_on_what_the_axes_are():
+    with pytest.raises(ValueError, match="one rank"):
+        tp.mirrored(lambda x: x[0], (-3, -2))([X, X[..., 0]])
 
 
 def test_half_precision_is_kept_and_integers_give_floats():
@@ -75,3 +98,15 @@ def test_the_memory_is_that_of_one_flip(transform):
     assert working_memory(transform(flips), x) < 1.3 * working_memory(transform(wide), x)
     assert working_memory(transform(tp.tile_subnet(flips, memory="3MiB")), x) <= 3 * 2**20
     assert tp.plan_tiles(flips, x, memory="3MiB").overhead < 1.3
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, lambda f: jax.grad(lambda x: f(x).var())])
+@pytest.mark.parametrize("mebibytes", [3, 10, 24])
+def test_the_stages_of_the_flips_do_not_overlap(transform, mebibytes):
+    def normalised(x):
+        y = wide(x).repeat(16, -1)
+        return wide(convolve(y) - y.mean())
+
+    x, memory = jax.ShapeDtypeStruct((1, 256, 256, 1), np.float32), mebibytes * 2**20
+    tiled = tp.tile_subnet(tp.mirrored(normalised, (1, 2)), memory=memory)
+    assert working_memory(transform(tiled), x) <= memory

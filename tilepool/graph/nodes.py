@@ -150,3 +150,13 @@ def pruned(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
     """Those of `nodes` that have effects or that `outputs` need."""
     wanted = [*outputs, *(node for node in nodes if node.effectful)]
     return needed_for(wanted, nodes, lambda node: node.reads, lambda node: [node, *node.outputs])
+
+
+class Op(NamedTuple):
+    """A node, or a window of it. Keys name arrays, and a `Value` is the key of its whole array."""
+
+    reads: Sequence[Hashable]
+    writes: Sequence[Hashable]
+    fn: Callable[..., Sequence[Array]]
+    scopes: tuple[Scope, ...] = ()
+    heavy: bool = False

@@ -2,30 +2,23 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from typing import TypeVar
 
 import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from tilepool.graph.nodes import Branch, Node, Scope, Value
+from tilepool.graph.nodes import Branch, Node, Op, Scope, Value
+from tilepool.graph.ordering import in_turn, is_heavy
 from tilepool.xla.fusion import only_if
 
 _Key = TypeVar("_Key", bound=Hashable)
-
-
-class Op(NamedTuple):
-    """A node, or a window of it. Keys name arrays, and a `Value` is the key of its whole array."""
-
-    reads: Sequence[Hashable]
-    writes: Sequence[Hashable]
-    fn: Callable[..., Sequence[Array]]
-    scopes: tuple[Scope, ...] = ()
+_EARLIER = "earlier"
 
 
 def whole(node: Node) -> Op:
-    return Op(node.inputs, node.outputs, node.run, node.origin.scopes)
+    return Op(node.inputs, node.outputs, node.run, node.origin.scopes, is_heavy(node))
 
 
 def look_up(known: Mapping[_Key, ArrayLike], key: _Key) -> ArrayLike:
@@ -33,9 +26,15 @@ def look_up(known: Mapping[_Key, ArrayLike], key: _Key) -> ArrayLike:
 
 
 def run(
-    ops: Sequence[Op], known: Mapping[Hashable, ArrayLike], wanted: Sequence[Hashable]
+    ops: Sequence[Op],
+    known: Mapping[Hashable, ArrayLike],
+    wanted: Sequence[Hashable],
+    earlier: Array | None = None,
 ) -> list[Array]:
-    return _run(ops, dict(known), wanted, depth=0)
+    """The heavy ones do not start before `earlier` exists."""
+    if earlier is not None:
+        ops = [Op([], [_EARLIER], lambda: [earlier], heavy=True), *ops]
+    return _run(in_turn(ops), dict(known), wanted, depth=0)
 
 
 def _run(

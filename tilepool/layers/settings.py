@@ -13,9 +13,11 @@ from tilepool.geometry.sizes import Bytes
 from tilepool.geometry.windows import Padding
 from tilepool.pooling.extrema import max_pool
 from tilepool.pooling.sums import avg_pool
+from tilepool.stores.kinds import is_from
 from tilepool.tiling.blend.stitch import Blend
 from tilepool.tiling.concat import Concat
 from tilepool.tiling.exact.stitch import Exact
+from tilepool.tiling.mirrors import Mirrored
 from tilepool.tiling.stitches import Stitch
 from tilepool.tiling.subnet import Options
 from tilepool.tiling.tiler import Tiler
@@ -131,6 +133,13 @@ class TileSettings(Configurable):
     memory: Bytes | None = None
 
     def _tiler(self, fn: Callable[..., Any]) -> Tiler:
+        if isinstance(self.subnet, Mirrored) and is_from(self.subnet.fn, "flax"):
+            raise TypeError(
+                "mirrored gives a plain function, so this layer would not own the module's "
+                "variables.\nGive the layer the module itself, and mirror the call, as in "
+                "mirrored(lambda x, variables: layer.apply(variables, x), axes) or, in NNX, "
+                "mirrored(layer, axes)."
+            )
         options = Options(
             self.tile_shape,
             self.axes,

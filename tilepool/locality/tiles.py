@@ -9,8 +9,8 @@ import jax
 from jax import Array
 
 from tilepool.graph import running
-from tilepool.graph.nodes import Node, Value, leaves, needed_for
-from tilepool.graph.running import Op
+from tilepool.graph.nodes import Node, Op, Value, leaves, needed_for
+from tilepool.graph.ordering import is_heavy
 from tilepool.locality import guards
 from tilepool.locality.families.reductions import REDUCERS
 from tilepool.locality.flow import Demand
@@ -160,7 +160,7 @@ class TileProgram:
         writes: list[Hashable] = [Patch(value, needs).key for value in node.outputs]
         if reduces:
             writes = [Partial(node, number) for number in range(REDUCERS[node.name].parts)]
-        return Op([INDEX, *reads], writes, compute, node.origin.scopes)
+        return Op([INDEX, *reads], writes, compute, node.origin.scopes, is_heavy(node))
 
 
 def _by_operand(node: Node, entries: Mapping[int, object]) -> list[Any]:

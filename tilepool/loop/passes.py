@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -16,7 +17,7 @@ from tilepool.geometry.shapes import Shape
 from tilepool.loop import frames
 from tilepool.loop.frames import Frame
 from tilepool.loop.primitive import Body, Route, sweep
-from tilepool.xla.fusion import on_each_backend
+from tilepool.xla.fusion import after, may_be_sharded, on_each_backend
 from tilepool.xla.internals import ShapedArray
 
 T = TypeVar("T")
@@ -77,6 +78,7 @@ class Part:
     fn: Callable[..., Sequence[Array]]
     batchable: bool = True  # Whether `vmap` leaves each tile's results as they are.
     evenly_spread: bool = False  # Whether its rows of tiles divide the image evenly.
+    assembly: float = 0  # Copies of its inputs that putting a tile together takes.
     # Those of the image that lie under each tile, by the number of a tiled axis.
     pixels: Mapping[int, Interval] = dataclasses.field(default_factory=dict)
 
@@ -115,6 +117,7 @@ class Pass(NamedTuple):
     step_sizes: StepSizes
     # Inputs that later passes read too. They follow the results, so that gradients add up in place.
     handed_on: tuple[int, ...] = ()
+    waits_for: Array | None = None  # Or it might start while an earlier pass's values are alive.
 
     def with_step(self, types: Sequence[ShapedArray], run: Callable[[int], T]) -> T:
         """`run(tiles_per_step)`. Where backends differ in that, one is chosen when lowering."""
@@ -135,7 +138,10 @@ class Pass(NamedTuple):
         types, shapes = list(map(jax.typeof, inputs)), [canvas.shape for canvas in self.canvases]
 
         def swept(step: int) -> list[Array]:
-            return sweep(*self.steps(types, step), inputs, shapes, handed_on=self.handed_on)
+            routes, bodies = self.steps(types, step)
+            rows = np.array([(0, route.grid[0]) for route in routes], np.int32)
+            held = rows if self.waits_for is None else after(self.waits_for, rows)
+            return sweep(routes, bodies, inputs, shapes, rows=held, handed_on=self.handed_on)
 
         totals = self.with_step(types, swept)
         return [*map(Canvas.settled, self.canvases, totals), *totals[len(shapes) :]]
@@ -148,11 +154,6 @@ class Pass(NamedTuple):
             tuple(frames.inside(*pair) for pair in zip(part.reads, shapes, strict=True)),
             tuple(frames.inside(write.frame, canvas.shape) for write, canvas in writes),
         )
-
-
-def may_be_sharded(leaf: ShapedArray) -> bool:
-    mesh = leaf.sharding.mesh
-    return any(leaf.sharding.spec) or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
 def default_steps(parts: Sequence[Part]) -> StepSizes:

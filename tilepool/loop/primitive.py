@@ -7,7 +7,7 @@ order. It recomputes each step, keeps no activations and never builds a whole-im
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from tilepool.geometry.shapes import Shape
 from tilepool.loop import frames
 from tilepool.loop.frames import Frame
-from tilepool.loop.turns import Arguments, Route, cut_all, on_accelerator, on_cpu
+from tilepool.loop.turns import Arguments, Route, Wiring, cut_all, on_accelerator, on_cpu
 from tilepool.xla.custom_rules import as_differentiated
 from tilepool.xla.dataflow import with_tangents
 from tilepool.xla.eager import compile_once
@@ -34,6 +34,7 @@ from tilepool.xla.internals import (
     teach_transforms,
 )
 
+T = TypeVar("T")
 # body(indices, count, *pieces) -> pieces. Row i of `indices` is the grid position of tile i.
 # Tiles from `count` on are fillers, which repeat the last real one.
 Body: TypeAlias = Callable[..., Sequence[Array]]
@@ -49,38 +50,54 @@ def sweep(
     operands: Sequence[ArrayLike],
     shapes: Sequence[Shape],
     *,
-    rows: ArrayLike | None = None,
+    rows: ArrayLike,
     handed_on: Sequence[int] = (),
     seeds: Mapping[int, Array] | None = None,
+    targets: Sequence[int] | None = None,
 ) -> list[Array]:
     """Run each body along its route, and return the canvases of `shapes` that they add into.
 
     Args:
-        rows: Limits each route to a range along its first grid axis. It may be traced, if the
-            route has `most_rows`.
+        rows: The range of each route along its first grid axis, which may be traced. It is all of
+            them, unless the route has `most_rows`.
         handed_on: Operands to return after the canvases, unchanged. Their gradients from later
             uses are then the seeds of the backward sweep, which adds its own in place.
         seeds: What some canvases hold at the start, in place of zeros.
+        targets: The canvas of each result of the bodies, if some share one. Those are the gradients
+            of an operand that is listed several times.
     """
-    if rows is None:
-        rows = np.array([(0, route.grid[0]) for route in routes], np.int32)
     types = [jax.typeof(operand) for operand in operands]
     traced = [trace_body(body, route, types) for body, route in zip(bodies, routes, strict=True)]
     # What the bodies close over becomes operands that all tiles share, and so is differentiable.
     constants = {id(value): value for closed in traced for value in closed.consts}
     shared = ((None,) * len(routes[0].grid),) * len(constants)
-    canvases = zip(traced[0].out_avals, routes[0].writes, shapes, strict=True)
+    everything = [*operands, *constants.values()]
+    distinct, sources = _distinct(everything, id)
+    targets = tuple(range(len(shapes)) if targets is None else targets)
+    firsts = [targets.index(j) for j in range(len(shapes))]
+    canvases = zip(
+        _pick(traced[0].out_avals, firsts), _pick(routes[0].writes, firsts), shapes, strict=True
+    )
     return sweep_p.bind(
         rows,
         *(seeds or {}).values(),
-        *operands,
-        *constants.values(),
+        *distinct,
         bodies=tuple(_taking(constants, closed) for closed in traced),
         routes=tuple(dataclasses.replace(route, reads=route.reads + shared) for route in routes),
         types=tuple(_canvas_type(*column) for column in canvases),
-        handed_on=tuple(handed_on),
+        wiring=Wiring(sources, targets),
+        handed_on=_pick(sources, handed_on),
         seeded=tuple(seeds or ()),
     )
+
+
+def _distinct(
+    values: Sequence[T], key: Callable[[T], int] = hash
+) -> tuple[list[T], tuple[int, ...]]:
+    """Each value once, and the place among those of each."""
+    found = {key(value): value for value in values}
+    places = {own: place for place, own in enumerate(found)}
+    return list(found.values()), tuple(places[key(value)] for value in values)
 
 
 def trace_body(body: Body, route: Route, operands: Sequence[ShapedArray]) -> ClosedJaxpr:
@@ -137,8 +154,8 @@ def _partly(body: Any, args: Sequence[Any], free: Sequence[int], kept: Sequence[
 
 def _jvp(primals: Sequence[Any], flat_tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     given, tangents = (Arguments.of(flat, params["seeded"]) for flat in (primals, flat_tangents))
-    types, handed_on = params["types"], params["handed_on"]
-    moving = [i for i, tangent in enumerate(tangents.operands) if type(tangent) is not Zero]
+    types, handed_on, (sources, targets) = params["types"], params["handed_on"], params["wiring"]
+    moving = list(_nonzero(_pick(tangents.operands, sources)))
     arguments = [2 + i for i in moving]  # Of the bodies.
     moved = sorted({i for body in params["bodies"] for i in with_tangents(body, arguments)})
 
@@ -155,22 +172,25 @@ def _jvp(primals: Sequence[Any], flat_tangents: Sequence[Any], **params: Any) ->
             )
             for r in params["routes"]
         ]
-        moving_on = [i for i in handed_on if i in moving]
+        moving_sources = _pick(sources, moving)
+        moving_on = [i for i in passed if i in moving_sources]
+        canvases, own_targets = _distinct(_pick(targets, moved))
         pushed = sweep(
             routes,
             [functools.partial(push, body) for body in params["bodies"]],
-            [*given.operands, *_pick(tangents.operands, moving)],
-            [types[i].shape for i in moved],
+            [*_pick(given.operands, sources), *_pick(tangents.operands, moving_sources)],
+            [types[i].shape for i in canvases],
             rows=given.rows,
-            handed_on=[len(given.operands) + moving.index(i) for i in moving_on],
-            seeds=_nonzero(_pick(results, moved)),
+            handed_on=[len(sources) + moving_sources.index(i) for i in moving_on],
+            seeds=_nonzero(_pick(results, canvases)),
+            targets=own_targets,
         )
-        for i, tangent in zip(moved, pushed, strict=False):
+        for i, tangent in zip(canvases, pushed, strict=False):
             results[i] = tangent
-        passed.update(zip(moving_on, pushed[len(moved) :], strict=True))
+        passed.update(zip(moving_on, pushed[len(canvases) :], strict=True))
     bodies = tuple(as_differentiated(body, arguments) for body in params["bodies"])
-    canvases = sweep_p.bind(*primals, **{**params, "bodies": bodies, "handed_on": ()})
-    return [*canvases, *_pick(given.operands, handed_on)], [*results, *passed.values()]
+    values = sweep_p.bind(*primals, **{**params, "bodies": bodies, "handed_on": ()})
+    return [*values, *_pick(given.operands, handed_on)], [*results, *(passed[i] for i in handed_on)]
 
 
 def _nonzero(values: Sequence[Any]) -> dict[int, Array]:
@@ -179,18 +199,23 @@ def _nonzero(values: Sequence[Any]) -> dict[int, Array]:
 
 def _transpose(cotangents: Sequence[Any], *flat: Any, **params: Any) -> list[Any]:
     (rows, seeds, operands), count = Arguments.of(flat, params["seeded"]), len(params["types"])
-    linear = [i for i, x in enumerate(operands) if is_undefined_primal(x)]
-    known = [i for i in range(len(operands)) if i not in linear]
-    moving = list(_nonzero(cotangents[:count]))
+    sources, targets = params["wiring"]
+    linear = [i for i, source in enumerate(sources) if is_undefined_primal(operands[source])]
+    known = [i for i in range(len(sources)) if i not in linear]
+    moving = list(_nonzero(_pick(cotangents, targets)))
+    unknown, own_targets = _distinct(_pick(sources, linear))
 
     def pull(body: ClosedJaxpr, indices: Array, count: Array, *pieces: Array) -> Sequence[Array]:
         given = dict(zip(known, pieces, strict=False))
-        args = [indices, count, *(given.get(i) for i in range(len(operands)))]
+        args = [indices, count, *(given.get(i) for i in range(len(sources)))]
         linear_types = _pick(body.in_avals[2:], linear)
         transposed = jax.linear_transpose(_partly(body, args, linear, moving), *linear_types)
         return transposed(pieces[len(known) :])
 
-    gradients = dict(zip(params["handed_on"], cotangents[count:], strict=True))
+    gradients: dict[int, Array] = {}
+    for place, cotangent in _nonzero(cotangents[count:]).items():
+        i = params["handed_on"][place]  # Two values that are handed on may be one array.
+        gradients[i] = gradients[i] + cotangent if i in gradients else cotangent
     if moving and linear:
         routes = [
             dataclasses.replace(
@@ -203,23 +228,24 @@ def _transpose(cotangents: Sequence[Any], *flat: Any, **params: Any) -> list[Any
         pulled = sweep(
             routes,
             [functools.partial(pull, body) for body in params["bodies"]],
-            _pick(operands, known) + _pick(cotangents, moving),
-            [operands[i].aval.shape for i in linear],
+            _pick(operands, _pick(sources, known)) + _pick(cotangents, _pick(targets, moving)),
+            [operands[i].aval.shape for i in unknown],
             rows=rows,
-            seeds=_nonzero([gradients.get(i) for i in linear]),
+            seeds=_nonzero([gradients.get(i) for i in unknown]),
+            targets=own_targets,
         )
-        gradients = dict(zip(linear, pulled, strict=True))
+        gradients = dict(zip(unknown, pulled, strict=True))
     to_seeds = (cotangents[i] if is_undefined_primal(seed) else None for i, seed in seeds.items())
     return [
         None,
         *to_seeds,
-        *(gradients.get(i) if i in linear else None for i in range(len(operands))),
+        *(gradients.get(i) if i in unknown else None for i in range(len(operands))),
     ]
 
 
 def _batch(axis: Any, flat: Sequence[Any], flat_dims: Sequence[Any], **params: Any) -> Any:
     given, dims = (Arguments.of(values, params["seeded"]) for values in (flat, flat_dims))
-    types, handed_on = params["types"], params["handed_on"]
+    types, handed_on, (sources, targets) = params["types"], params["handed_on"], params["wiring"]
     uses_axis = any(body.effects for body in params["bodies"])
     if all(dim is None for dim in flat_dims) and not uses_axis:
         return sweep_p.bind(*flat, **params), [None] * (len(types) + len(handed_on))
@@ -232,7 +258,7 @@ def _batch(axis: Any, flat: Sequence[Any], flat_dims: Sequence[Any], **params: A
 
     routes, bodies = [], []
     for route, body in zip(params["routes"], params["bodies"], strict=True):
-        columns = list(zip(route.reads, dims.operands, strict=True))
+        columns = list(zip(route.reads, _pick(dims.operands, sources), strict=True))
         reads = tuple(frame if dim is None else behind_batch(frame) for frame, dim in columns)
         routes.append(
             dataclasses.replace(route, reads=reads, writes=tuple(map(behind_batch, route.writes)))
@@ -244,10 +270,11 @@ def _batch(axis: Any, flat: Sequence[Any], flat_dims: Sequence[Any], **params: A
     results = sweep(
         routes,
         bodies,
-        [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs],
+        _pick([x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs], sources),
         [(axis.size, *t.shape) for t in types],
         rows=given.rows,
-        handed_on=handed_on,
+        handed_on=[sources.index(i) for i in handed_on],
+        targets=targets,
         seeds=jax.vmap(lambda seeds: seeds, (dims.seeds,), axis_size=axis.size)(given.seeds),
     )
     return results, [0] * len(types) + [None if dims.operands[i] is None else 0 for i in handed_on]

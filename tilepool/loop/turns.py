@@ -39,6 +39,13 @@ class Route:
         return ceil_div(rows * math.prod(self.grid[1:]), self.step)
 
 
+class Wiring(NamedTuple):
+    """The operand that each piece is cut from, and the canvas that each result is added into."""
+
+    sources: tuple[int, ...]
+    targets: tuple[int, ...]
+
+
 class Arguments(NamedTuple):
     """Those of a sweep, or their tangents or batch axes."""
 
@@ -60,9 +67,14 @@ def _loop(
     bodies: Sequence[ClosedJaxpr],
     routes: Sequence[Route],
     types: Sequence[ShapedArray],
+    wiring: Wiring,
     on_cpu: bool,
 ) -> list[Array]:
-    dtypes = [_wide_enough(aval.dtype, routes[0], i) for i, aval in enumerate(types)]
+    writes = list(zip(wiring.targets, routes[0].writes, strict=True))
+    dtypes = [
+        _wide_enough(aval.dtype, routes[0].grid, [frame for j, frame in writes if j == i])
+        for i, aval in enumerate(types)
+    ]
 
     def turn(
         body: ClosedJaxpr, route: Route, first: Array, end: Array, i: Array, canvases: list[Array]
@@ -71,12 +83,14 @@ def _loop(
         numbers = (first + jnp.arange(route.step, dtype=np.int32)).clip(max=end - 1).clip(0)
         indices, count = _grid_positions(numbers, route.grid), (end - first).clip(0, route.step)
         operands = [sliced_before_widened(x, i) if on_cpu else x for x in given.operands]
-        pieces = jaxpr_as_fun(body)(indices, count, *cut_all(operands, route, indices))
-        pieces = [piece.astype(dtype) for piece, dtype in zip(pieces, dtypes, strict=True)]
-        if route.most_rows is not None:  # This device may have run out of tiles.
-            pieces = [jnp.where(count > 0, piece, jnp.zeros((), piece.dtype)) for piece in pieces]
-        columns = zip(canvases, pieces, route.writes, strict=True)
-        return [frames.add(*column, route.grid, indices, count, on_cpu) for column in columns]
+        stacks = cut_all([operands[source] for source in wiring.sources], route, indices)
+        pieces, canvases = jaxpr_as_fun(body)(indices, count, *stacks), list(canvases)
+        for j, piece, frame in zip(wiring.targets, pieces, route.writes, strict=True):
+            piece = piece.astype(dtypes[j])
+            if route.most_rows is not None:  # This device may have run out of tiles.
+                piece = jnp.where(count > 0, piece, jnp.zeros((), piece.dtype))
+            canvases[j] = frames.add(canvases[j], piece, frame, route.grid, indices, count, on_cpu)
+        return canvases
 
     starts = (
         given.seeds[i] if i in given.seeds else zeros_like_aval(t) for i, t in enumerate(types)
@@ -97,11 +111,11 @@ def _grid_positions(numbers: Array, grid: Sequence[int]) -> Array:
     return lax.rem(lax.div(numbers[:, None], strides), np.array([grid], np.int32))
 
 
-def _wide_enough(dtype: np.dtype, route: Route, number: int) -> np.dtype:
+def _wide_enough(dtype: np.dtype, grid: Sequence[int], writes: Sequence[Frame]) -> np.dtype:
     """In 16 bits, a sum stalls after a few hundred terms, as a weight's gradient would."""
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     piles_up = any(
-        n > 1 and not span for n, span in zip(route.grid, route.writes[number], strict=True)
+        n > 1 and not span for frame in writes for n, span in zip(grid, frame, strict=True)
     )
     return np.dtype(np.float32) if is_narrow and piles_up else dtype
 

@@ -17,11 +17,11 @@ from tilepool.geometry.shapes import resized
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.graph.calls import in_one_piece
 from tilepool.graph.pooling import Unpooling
-from tilepool.loop.passes import may_be_sharded
 from tilepool.pooling.entry import as_array, as_mask, as_real
 from tilepool.pooling.labelled import extremes_and_indices
 from tilepool.pooling.stencils import Regular
 from tilepool.pooling.winners import put_back
+from tilepool.xla.fusion import may_be_sharded
 from tilepool.xla.internals import zeros_like_aval
 
 _MOST_TAPS_TRIED = 27

@@ -43,8 +43,8 @@ def mode_pool(
     """The commonest value of each window, with the arguments of `max_pool`.
 
     Unlike a mean, it invents no labels. The least value wins a tie, padding is left out, and the
-    dtype is kept. The gradient goes to the first element that has the value. A window that `where`
-    leaves empty gives NaN, or 0 for integers.
+    dtype is kept. A NaN wins. The gradient goes to the first element that has the value. A window
+    that `where` leaves empty gives NaN, or 0 for integers.
 
     Examples:
         >>> tp.mode_pool(jnp.array([7, 2, 7, 5, 3, 9]), (3,)).tolist()

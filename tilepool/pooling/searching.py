@@ -28,7 +28,8 @@ def search(
     monoid: Monoid, stencil: Stencil, x: Array, present: Array | None, labels: Array | None
 ) -> Found:
     """Where it is not `present`, `x` must hold the monoid's identity."""
-    if stencil.on_cpu and stencil.size <= _MOST_IN_ONE_PASS and reads_rows(x.shape, stencil.axes):
+    is_small = stencil.size <= _MOST_IN_ONE_PASS and jax.dtypes.itemsize_bits(x.dtype) >= 8
+    if stencil.on_cpu and is_small and reads_rows(x.shape, stencil.axes):
         backwards = jax.tree.map(lambda table: table[..., ::-1], stencil.all_taps(x.ndim))
         kernel = functools.partial(_in_one_pass, monoid, np.int8(stencil.size))
         return in_a_branch(kernel, backwards, x, present, labels)

@@ -66,10 +66,11 @@ def stacked_rows(x: Array, positions: Mapping[int, Array]) -> Array:
     first, stop = min(positions), max(positions) + 1
     rows = lax.collapse(x, first, stop)
     dtype, lead = index_dtype(rows.shape[first]), tuple(range(first))
-    one_row = x[*[slice(None)] * first, *[slice(1)] * len(positions), *[0] * (x.ndim - stop), None]
+    corner = x[*[slice(None)] * first, *[slice(1)] * len(positions)]
+    one_row = corner.astype(bool).any(range(stop, x.ndim))[..., None]
     # Zeros, sharded as `x` is. Unless a plan must read them, `vmap` should batch them too.
     places = jnp.zeros_like(one_row, dtype)
-    places = places if being_read.value else places * (one_row == 0).astype(dtype)
+    places = places if being_read.value else places * one_row.astype(dtype)
     for axis in range(first, stop):
         own = positions[axis].clip(0, x.shape[axis] - 1)
         places = places * x.shape[axis] + beside_taps(axis, stop + 1, own)

@@ -5,6 +5,7 @@ padding comes from elsewhere, as under "wrap", from a `far` one too.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -65,7 +66,7 @@ class _Border:
             is_far = (origins < first) | (origins >= first + self.near.size)
             self._overhangs.append(_Overhang(row, positions, origins, is_far))
         far = {own.row: own.origins[own.is_far] for own in self._overhangs if own.is_far.any()}
-        self.reads_far = bool(far)
+        self.reads_far, self.overhang_count = bool(far), len(self._overhangs)
         # Other tiles read where they are, which costs a stream or a mesh nothing.
         firsts = (int(far[i].min()) if i in far else s for i, s in enumerate(self.near.starts))
         size = max((int(np.ptp(own)) + 1 for own in far.values()), default=1)
@@ -125,6 +126,16 @@ class PaddedReads:
             for corner in itertools.product(*map(range, self._sides))
             for i, frame in enumerate(frames)
         ]
+
+    @property
+    def copies(self) -> float:
+        """At most so many arrays of a tile's size are made on the way to it."""
+        windows = math.prod(self._sides)
+        total = windows - 1
+        for a, sides in zip(self._order, self._sides, strict=True):
+            windows //= sides
+            total += windows * (sides + 1 + self._borders[a][0].overhang_count)
+        return total
 
     def _frame(self, i: int, frame: Frame, is_far: dict[int, int]) -> Frame:
         spans = list(frame)

@@ -14,6 +14,7 @@ import numpy as np
 
 from tilepool.graph.building import build_graph
 from tilepool.graph.nodes import Graph, Node, Value, needed_for
+from tilepool.graph.ordering import earliest_first
 from tilepool.locality.families.elementwise import ELEMENTWISE, TAME
 from tilepool.locality.needs import Source
 from tilepool.xla.convolutions import forward_copies, weight_gradient_copies
@@ -237,6 +238,12 @@ def _memory_inside(node: Node, gradient: bool) -> float:
 
 
 def untiled_memory(graph: Graph, gradient: bool) -> float:
-    footprint = Footprint(list(primal_leaves(graph.nodes)), graph.outputs, gradient, as_traced=True)
-    everything = np.ones(len(footprint.sources))
-    return footprint.peak(everything, everything)
+    """Its jaxpr runs as it is, so XLA may run its branches side by side."""
+
+    def peak(nodes: Sequence[Node]) -> float:
+        footprint = Footprint(nodes, graph.outputs, gradient, as_traced=True)
+        everything = np.ones(len(footprint.sources))
+        return footprint.peak(everything, everything)
+
+    nodes = list(primal_leaves(graph.nodes))
+    return peak(nodes) if gradient else max(peak(nodes), peak(earliest_first(nodes)))

@@ -42,6 +42,10 @@ class Edges(NamedTuple):
     pad_mode: str = "constant"
     wrapped: Container[int] = ()
 
+    def repeats(self, starts: Starts) -> list[int]:
+        """Along each grid axis, how many of the first tiles come again at its end."""
+        return [sum(s < 0 for s in row) * (a in self.wrapped) for a, row in enumerate(starts)]
+
 
 def runs(count: int, length: int, last_length: int) -> list[Run]:
     """`count` tiles, of which the last may be shorter."""
@@ -89,33 +93,43 @@ def independent_tiles(
     own_starts = [row[own.start : own.stop] for row, own in zip(starts, rows, strict=True)]
     modes = ["wrap" if a in edges.wrapped else edges.pad_mode for a in range(len(grid))]
     reads = PaddedReads(subnet.reads(lengths, own_starts), subnet.types, modes)
+    repeats = edges.repeats(starts)
     originals = {
-        a: np.searchsorted(row, np.mod(row, subnet.lengths[a]))
+        a: np.searchsorted(row[repeats[a] :], np.mod(row, subnet.lengths[a]))
         for a, row in enumerate(starts)
         if a in edges.wrapped
     }
+    distinct = tuple(np.subtract(grid, repeats).tolist())
 
-    def stackable(place: int, aux: Array, is_first: Array) -> Array:
+    def stackable(place: int, aux: Array, number: Array, is_repeat: Array) -> Array:
         shape = full.types[place].shape
         if aux.shape != shape:
             aux = jnp.pad(aux, [(0, n - own) for n, own in zip(shape, aux.shape, strict=True)])
         if place in full.common_updates:
-            aux = jnp.where(is_first, aux, jnp.zeros_like(aux))
+            aux = jnp.where(number == 0, aux, jnp.zeros_like(aux))
+        if originals:
+            aux = jnp.where(is_repeat, jnp.zeros_like(aux), aux)
         return jnp.expand_dims(aux, range(len(grid)))
 
     def on_tile(index: Array, *windows: Array) -> list[Array]:
         cell = [i + own.start for i, own in zip(index, rows, strict=True)]
-        is_first = ~jnp.stack(cell).any()
+        is_repeat = (jnp.stack(cell) < np.array(repeats, np.int32)).any()
         # A tile that comes twice has one number and one origin, and so one result.
         cell = [look_up(originals[a], i) if a in originals else i for a, i in enumerate(cell)]
-        number = jnp.ravel_multi_index(cell, grid, mode="clip").astype(jnp.int32)
+        number = jnp.ravel_multi_index(cell, distinct, mode="clip").astype(jnp.int32)
         origin = jnp.zeros(len(grid), jnp.int32)
         if subnet.options.pass_origin:  # Only then must positions fit in int32.
-            origin = jnp.stack([look_up(*pair) for pair in zip(starts, cell, strict=True)])
+            origin = jnp.stack(
+                [look_up(row[n:], i) for row, n, i in zip(starts, repeats, cell, strict=True)]
+            )
         results = trace(number, origin, *reads.tiles(index, windows))
-        return results[: len(writes)] + [stackable(p, results[p], is_first) for p in aux_places]
+        return results[: len(writes)] + [
+            stackable(p, results[p], number, is_repeat) for p in aux_places
+        ]
 
-    own_cell = Write(tuple(Span(a, 1, tuple(own)) for a, own in enumerate(rows)))
+    own_cell = Write(
+        tuple(Span(a, 1, tuple(max(0, i - repeats[a]) for i in own)) for a, own in enumerate(rows))
+    )
     first_cell = Write(tuple(Span(a, 1, (0,) * len(own)) for a, own in enumerate(rows)))
     return Part(
         grid=tuple(map(len, rows)),
@@ -126,6 +140,7 @@ def independent_tiles(
             *(first_cell if p in full.common_updates else own_cell for p in aux_places),
         ],
         fn=on_tile,
+        assembly=reads.copies,
         pixels={
             a: Interval(np.array(row), np.add(row, length))
             for a, (row, length) in enumerate(zip(own_starts, lengths, strict=True))
@@ -147,6 +162,7 @@ def single_pass(
     sums_for: Callable[[Canvas], Canvas] = lambda output: output,
     halo: Halo | None = None,
     cropped: Container[int] = (),
+    edges: Edges = Edges(),
 ) -> Job:
     """The job of running `parts` once, for outputs of `shapes` and any aux.
 
@@ -158,9 +174,9 @@ def single_pass(
     outputs = [
         Canvas(shape, trace.types[i].dtype, Role.OUTPUT, i) for i, shape in enumerate(shapes)
     ]
-    aux = []
+    aux, distinct = [], np.subtract(grid, edges.repeats(starts)).tolist()
     for place, leaf in enumerate(trace.types[len(shapes) :], len(shapes)):
-        cells = (1,) * len(grid) if place in trace.common_updates else grid
+        cells = (1,) * len(grid) if place in trace.common_updates else distinct
         aux.append(Canvas((*cells, *leaf.shape), leaf.dtype, Role.STATISTIC))
     canvases = [*map(sums_for, outputs), *aux]
     budget = StepBudget(trace, parts, canvases, limits)

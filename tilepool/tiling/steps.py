@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from tilepool.execute.job import Buffer
+from tilepool.geometry.shapes import static_size
 from tilepool.geometry.sizes import spell_bytes
 from tilepool.graph.building import build_graph
 from tilepool.loop.passes import Canvas, Part, Role, StepSizes, default_steps
 from tilepool.tiling.footprint import untiled_memory
 from tilepool.tiling.limits import Limits
 from tilepool.tiling.subnet import Trace
+from tilepool.xla.equations import has_effects
 
 # Of a tile and of its results: cut out, padded, weighted and added in.
 _COPIES = 4
@@ -34,10 +36,7 @@ class StepBudget:
             for c in canvases
             if c.role is Role.OUTPUT and (c.decode or np.dtype(c.dtype).itemsize < 4)
         )
-        sizes = (
-            math.prod(n for n in c.shape if isinstance(n, int)) * max(4, np.dtype(c.dtype).itemsize)
-            for c in wide
-        )
+        sizes = (static_size(c.shape) * max(4, np.dtype(c.dtype).itemsize) for c in wide)
         self._sums = 0 if limits.streamed else sum(sizes) / limits.devices
 
     @functools.cached_property
@@ -50,7 +49,9 @@ class StepBudget:
             sum(4 * value.size for value in (*graph.inputs, *graph.outputs)),
             self._limits,
         )
-        running = {g: untiled_memory(graph, g) + (1 + g) * _COPIES * ends for g in (False, True)}
+        assembled = sum(4 * value.size for value in graph.inputs) * self._parts[0].assembly
+        copies = _COPIES * ends + assembled
+        running = {g: untiled_memory(graph, g) + (1 + g) * copies for g in (False, True)}
         return {
             g: limits.steps_at_once * n + limits.steps_waiting * ends for g, n in running.items()
         }
@@ -62,6 +63,8 @@ class StepBudget:
         limits, given = self._limits, self._limits.tiles_per_step
         sizes = StepSizes.always(given) if given else default_steps(self._parts)
         sizes = sizes.at_most(max(math.prod(part.grid) for part in self._parts))
+        if any(map(has_effects, self._trace.jaxpr.eqns)):  # vmap refuses them inside a choice.
+            sizes = StepSizes.always(min(sizes))
         if limits.memory is not None and not given:
             room = limits.memory * limits.share_for_steps - self._sums
             sizes = sizes.at_most(max(1, int(room // self._tile[not limits.streamed])))

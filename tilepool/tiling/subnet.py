@@ -16,7 +16,7 @@ from tilepool.execute.mesh.executor import without_mesh_axis
 from tilepool.execute.streaming.matching import in_order_of
 from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints
-from tilepool.geometry.shapes import resized
+from tilepool.geometry.shapes import resized, static_size
 from tilepool.loop.frames import Frame, Span
 from tilepool.stores.source import Source
 from tilepool.tiling import keys, state
@@ -112,7 +112,9 @@ class Subnet:
         self.types = [without_mesh_axis(leaf, options.mesh_axis) for leaf in given]
         self.names = leaf_names("x", x)
         self.automatic = options.tile_shape is None and options.axes is None
-        largest = max(given, key=lambda leaf: (leaf.ndim, self.automatic and _static_size(leaf)))
+        largest = max(
+            given, key=lambda leaf: (leaf.ndim, self.automatic and static_size(leaf.shape))
+        )
         self.rank = largest.ndim
         self.tile_shape, self.axes = arguments.lengths_and_axes(
             "tile_shape",
@@ -240,16 +242,8 @@ class Subnet:
 
     def out_dims(self, trace: Trace) -> list[tuple[int, ...]]:
         """Where the tiled axes lie in each output leaf, when no analysis says."""
-        given = self.options.out_axes
-        per_leaf = [given] * len(trace.names)
-        if given is not None and not _is_axes(given):
-            outputs = trace.tree.children()[0] if self.options.has_aux else trace.tree
-            per_leaf = in_order_of(outputs, jax.tree.leaves_with_path(given, _is_axes)) or []
-            if len(per_leaf) != len(trace.names):
-                raise ValueError(
-                    f"out_axes={given!r} does not match the outputs, {trace.names}.\n"
-                    "Give one tuple of axes for all of them, or one for each, with the same keys."
-                )
+        outputs = trace.tree.children()[0] if self.options.has_aux else trace.tree
+        per_leaf = axes_of_each(self.options.out_axes, outputs, trace.names)
         return [
             self._out_dims(*column)
             for column in zip(trace.names, trace.types, per_leaf, strict=False)
@@ -264,10 +258,6 @@ class Subnet:
             )
         dims = self.axes if given is None else arguments.checked_axes("out_axes", given, leaf.shape)
         return arguments.per_axis("out_axes", dims, len(self.axes))
-
-
-def _static_size(leaf: ShapedArray) -> int:
-    return math.prod(n for n in leaf.shape if isinstance(n, int))
 
 
 def _axes_to_choose_from(leaf: ShapedArray, mesh_axis: str | None) -> list[int]:
@@ -299,6 +289,19 @@ def _shares_axis(leaf: ShapedArray, largest: ShapedArray, axis: int) -> bool:
     if leaf.ndim < largest.ndim:
         return leaf.shape == largest.shape[: leaf.ndim]
     return leaf is largest or leaf.shape[axis] > 1 or largest.shape[axis] == 1
+
+
+def axes_of_each(out_axes: Any, outputs: PyTreeDef, names: Sequence[str]) -> list[Any]:
+    """`out_axes` for each of the outputs."""
+    if out_axes is None or _is_axes(out_axes):
+        return [out_axes] * len(names)
+    per_leaf = in_order_of(outputs, jax.tree.leaves_with_path(out_axes, _is_axes))
+    if per_leaf is None:
+        raise ValueError(
+            f"out_axes={out_axes!r} does not match the outputs, {names}.\n"
+            "Give one tuple of axes for all of them, or one for each, with the same keys."
+        )
+    return per_leaf
 
 
 def _is_axes(value: Any) -> bool:

@@ -13,9 +13,6 @@ Labels: TypeAlias = list[frozenset[T]]  # One set for each of several values.
 # a call, a branch or a loop come from its body instead.
 Rule: TypeAlias = Callable[[JaxprEqn, Labels[T]], frozenset[T]]
 
-# Their first operand picks a branch or some tiles, and the rest are their bodies' last arguments.
-_SELECTORS = ("cond", "tilepool_sweep")
-
 
 def union(labels: Sequence[frozenset[T]]) -> frozenset[T]:
     return frozenset().union(*labels)
@@ -40,20 +37,35 @@ def _results(eqn: JaxprEqn, operands: Labels[T], rule: Rule[T]) -> Labels[T]:
         return _while(eqn, operands, rule)
     if name == "scan":
         return _scan(eqn, bodies[0], operands, rule)
-    if name in _SELECTORS:
-        seeds = len(eqn.params.get("seeded", ()))
-        selector, shared = rule(eqn, operands[: 1 + seeds]), operands[1 + seeds :]
-        results = [
-            propagate(body, [selector] * (len(body.invars) - len(shared)) + shared, rule)
-            for body in bodies
-        ]
-        made = [selector | union(column) for column in zip(*results, strict=True)]
-        return made + [shared[i] for i in eqn.params.get("handed_on", ())]
+    if name == "cond":
+        return _any_of(bodies, rule(eqn, operands[:1]), operands[1:], rule)
+    if name == "tilepool_sweep":
+        return _sweep(eqn, bodies, operands, rule)
     if [(len(body.invars), len(body.outvars)) for body in bodies] == [(len(operands), len(own))]:
         return propagate(bodies[0], operands, rule)
     for body in bodies:  # Any operand may reach any argument.
         propagate(body, [union(operands)] * len(body.invars), rule)
     return own
+
+
+def _any_of(
+    bodies: Sequence[Jaxpr], selector: frozenset[T], operands: Labels[T], rule: Rule[T]
+) -> Labels[T]:
+    """The `selector` picks a branch or some tiles. The operands are the bodies' last arguments."""
+    results = [
+        propagate(body, [selector] * (len(body.invars) - len(operands)) + operands, rule)
+        for body in bodies
+    ]
+    return [selector | union(column) for column in zip(*results, strict=True)]
+
+
+def _sweep(eqn: JaxprEqn, bodies: Sequence[Jaxpr], labels: Labels[T], rule: Rule[T]) -> Labels[T]:
+    first, (sources, targets) = 1 + len(eqn.params["seeded"]), eqn.params["wiring"]
+    operands, canvases = labels[first:], [frozenset[T]()] * len(eqn.params["types"])
+    pieces = _any_of(bodies, rule(eqn, labels[:first]), [operands[i] for i in sources], rule)
+    for target, piece in zip(targets, pieces, strict=True):
+        canvases[target] |= piece
+    return canvases + [operands[i] for i in eqn.params["handed_on"]]
 
 
 def _looped(body: Jaxpr, operands: Labels[T], carry: slice, rule: Rule[T]) -> Labels[T]:

@@ -69,11 +69,14 @@ def checkpoint_policy(eqn: JaxprEqn) -> Callable[..., bool] | None:
     return eqn.params["_prim"].policy if "_prim" in eqn.params else eqn.params["policy"]
 
 
+def source_file(jaxpr: Jaxpr | ClosedJaxpr) -> str:
+    return opened(jaxpr)[0].debug_info.func_filename or ""
+
+
 def is_jaxs_own(jaxpr: Jaxpr | ClosedJaxpr, name: str | None = None) -> bool:
     """Whether `jaxpr` is the trace of a function of JAX's, or of the one called `name`."""
-    source = opened(jaxpr)[0].debug_info
-    in_jax = (source.func_filename or "").startswith(jax.__path__[0] + os.sep)
-    return in_jax and name in (None, source.func_name)
+    in_jax = source_file(jaxpr).startswith(jax.__path__[0] + os.sep)
+    return in_jax and name in (None, opened(jaxpr)[0].debug_info.func_name)
 
 
 def has_effects(eqn: JaxprEqn) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -72,6 +73,37 @@ def apart(on_cpu: bool, fn: Callable[..., T], *args: Any) -> T:
     return in_a_branch(fn, *args) if on_cpu else barrier(fn(*args))
 
 
+def may_be_sharded(leaf: ShapedArray) -> bool:
+    mesh = leaf.sharding.mesh
+    return any(leaf.sharding.spec) or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
+def after(earlier: Array, x: ArrayLike) -> Array:
+    """`x`, which a CPU cannot use before `earlier` exists. It would drop a barrier too soon."""
+    return jnp.where(_never_p.bind(earlier), jnp.zeros_like(x), x)
+
+
+def _never_on_cpu(x: Array) -> Array:
+    is_number = jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool
+    if (
+        may_be_sharded(jax.typeof(x)) or 0 in x.shape or not is_number
+    ):  # Devices would have to talk.
+        return jnp.bool_(False)
+    first = x[(0,) * x.ndim].real.astype(np.float32)
+    return (first > 1) & (first < 0)
+
+
+# False, in a way that XLA does not see through, and that no transform changes.
+_never_p = Primitive("tilepool_never")
+_never_p.def_impl(lambda x: jnp.bool_(False))
+_never_p.def_abstract_eval(lambda x: ShapedArray((), np.dtype(bool)))
+lower_as(_never_p, lambda x: jnp.bool_(False))
+lower_as(_never_p, _never_on_cpu, "cpu")
+teach_transforms(
+    _never_p,
+    jvp=lambda primals, _: (_never_p.bind(*primals), Zero(ShapedArray((), jax.dtypes.float0))),
+    batch=lambda axis, operands, dims: (_never_p.bind(*operands), None),
+)
 _stored_p = Primitive("tilepool_stored")
 
 

@@ -46,9 +46,10 @@ def teach_transforms(
     primitive: Primitive,
     *,
     jvp: Callable[..., Any],
-    transpose: Callable[..., Any],
+    transpose: Callable[..., Any] | None = None,
     batch: Callable[..., Any],
 ) -> None:
     ad.primitive_jvps[primitive] = jvp
-    ad.primitive_transposes[primitive] = transpose
+    if transpose:
+        ad.primitive_transposes[primitive] = transpose
     batching.fancy_primitive_batchers[primitive] = batch

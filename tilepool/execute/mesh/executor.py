@@ -100,7 +100,12 @@ class OnMesh:
         split = Split(one, [read.shape for read in reads], padded, self.devices)
         if split.thin and not self.may_gather:
             raise ThinShard(split.thin)
-        inputs = [self._laid_out(*pair) for pair in zip(reads, split.reads, strict=True)]
+        # An array that is read several times stays one, or so many gradients would be made for it.
+        keys = [
+            (id(r.buffer), r.shape, s and s.axis) for r, s in zip(reads, split.reads, strict=True)
+        ]
+        laid = {key: self._laid_out(reads[i], split.reads[i]) for i, key in enumerate(keys)}
+        inputs = [laid[key] for key in keys]
         types = split.local_types([without_mesh_axis(jax.typeof(x), self.name) for x in inputs])
         written = [*split.writes, *(split.reads[i] for i in one.handed_on)]
         on_all = functools.partial(self._on_all_devices, split, inputs, types, written)
@@ -125,10 +130,13 @@ class OnMesh:
         traced = [trace_body(*pair, local_types) for pair in zip(bodies, routes, strict=True)]
         constants = [[self._split(value, None) for value in closed.consts] for closed in traced]
 
+        keys = [(id(x), shard and shard.axis) for x, shard in zip(inputs, split.reads, strict=True)]
+        firsts = list(map(keys.index, keys))
+
         def on_each_device(inputs: list[Array], constants: list[list[Array]]) -> list[Array]:
             pairs = zip(traced, constants, strict=True)
             bodies = [functools.partial(evaluate, closed, consts=own) for closed, own in pairs]
-            return split.run(routes, bodies, inputs, self.name)
+            return split.run(routes, bodies, [inputs[i] for i in firsts], self.name)
 
         mapped = jax.shard_map(
             on_each_device,

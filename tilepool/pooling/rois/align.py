@@ -58,7 +58,7 @@ def aligned_means(
     def forward(rows: Array, boxes: _Boxes) -> Array:
         return on_each_backend(functools.partial(_sampled, sampling, rows, boxes))
 
-    length = len(rows)
+    length = rows.shape[0]
     return linear(forward, backward, rows, _Boxes(images, starts, bin_sizes, samples, tried))
 
 
@@ -114,10 +114,10 @@ def _sampled(sampling: Sampling, rows: Array, boxes: _Boxes, on_cpu: bool) -> Ar
         return sum((_weighted(take(rows, tap.positions, 0), tap) for tap in taps), total)
 
     def on_block(own: _Boxes) -> Array:
-        zeros = jnp.zeros_like(rows, shape=(len(own.images), *shape))
+        zeros = jnp.zeros_like(rows, shape=(own.images.shape[0], *shape))
         return _over_samples(sampling, own, add, zeros)
 
-    return Blocks.of(boxes.tried.prod(1), math.prod(shape), on_cpu).map(on_block, boxes)
+    return Blocks.of(boxes.tried.prod(1), shape, on_cpu).map(on_block, boxes)
 
 
 def _spread(
@@ -130,6 +130,6 @@ def _spread(
 
         return _over_samples(sampling, own, add, canvas)
 
-    blocks = Blocks.of(boxes.tried.prod(1), math.prod(cotangent.shape[1:]), on_cpu)
+    blocks = Blocks.of(boxes.tried.prod(1), cotangent.shape[1:], on_cpu)
     zeros = jnp.zeros_like(cotangent, shape=(length, cotangent.shape[2]))
     return blocks.add(on_block, zeros, cotangent, boxes)

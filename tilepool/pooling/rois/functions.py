@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from tilepool.pooling.entry import as_array, as_real
 from tilepool.pooling.rois.align import Sampling, aligned_means
 from tilepool.pooling.rois.maxima import bin_maxima
 from tilepool.stores.source import as_jax_array
+
+Kernel: TypeAlias = Callable[[Array, Array, Array], Array]
 
 
 class _Layout(NamedTuple):
@@ -50,7 +52,7 @@ def roi_align(
             the high one, in the order of the array's axes. In 2-d a box is `[[y0, x0], [y1, x1]]`.
         output_shape: The number of bins along each pooled axis.
         batch_index: Each box's place along the first axis of `x`, which the result then lacks.
-            Without it, each box is cut from all of `x`.
+            Negative ones count from the end. Without it, each box is cut from all of `x`.
         scale: Turns the boxes' coordinates into pixels of `x`; also one per axis.
         samples: Per bin and axis. With None, a bin takes one for each pixel that it spans.
         aligned: Whether pixel `i` has its centre at `i + 0.5`. If not, it has it at `i`, and boxes
@@ -71,7 +73,7 @@ def roi_align(
         raise ValueError(f"samples={samples} is too few.\nFor one per pixel, pass samples=None.")
     layout = _layout(x, output_shape, axes, scale)
     corners, images = _checked_boxes(boxes, layout), _checked_images(batch_index, x, layout)
-    return _align(layout, samples and int(samples), bool(aligned), x, corners, images)
+    return _roi_align(layout, samples and int(samples), bool(aligned), x, corners, images)
 
 
 def roi_pool(
@@ -95,11 +97,13 @@ def roi_pool(
     """
     x = as_real(x, "roi_pool")
     layout = _layout(x, output_shape, axes, scale)
-    return _pool(layout, x, _checked_boxes(boxes, layout), _checked_images(batch_index, x, layout))
+    return _roi_pool(
+        layout, x, _checked_boxes(boxes, layout), _checked_images(batch_index, x, layout)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _align(
+def _roi_align(
     layout: _Layout,
     samples: int | None,
     aligned: bool,
@@ -118,7 +122,7 @@ def _align(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _pool(layout: _Layout, x: Array, boxes: Array, images: Array | None) -> Array:
+def _roi_pool(layout: _Layout, x: Array, boxes: Array, images: Array | None) -> Array:
     kernel = functools.partial(bin_maxima, tuple(x.shape[a] for a in layout.axes), layout.bins)
     # Floats are widened for the sums of their gradient.
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
@@ -127,13 +131,27 @@ def _pool(layout: _Layout, x: Array, boxes: Array, images: Array | None) -> Arra
 
 
 def _in_boxes(
-    kernel: Callable[[Array, Array, Array], Array],
-    layout: _Layout,
-    x: Array,
-    boxes: Array,
-    images: Array | None,
+    kernel: Kernel, layout: _Layout, x: Array, boxes: Array, images: Array | None
 ) -> Array:
     """`kernel(rows, images, corners)`, with its result in the layout of `x`."""
+    on_rows = functools.partial(_on_rows, kernel, layout)
+    if (
+        not jax.typeof(x).sharding.mesh.explicit_axes
+        + jax.typeof(boxes).sharding.mesh.explicit_axes
+    ):
+        return on_rows(x, boxes, images)
+    # A box may read any shard, so the compiler has to work out what travels.
+    spec = [
+        None if a in layout.axes else name for a, name in enumerate(jax.typeof(x).sharding.spec)
+    ]
+    spec, of_boxes = spec[images is not None :], jax.typeof(boxes).sharding.spec[0]
+    sharding = jax.P(None if any(spec) else of_boxes, *spec)
+    return jax.sharding.auto_axes(on_rows, out_sharding=sharding)(x, boxes, images)
+
+
+def _on_rows(
+    kernel: Kernel, layout: _Layout, x: Array, boxes: Array, images: Array | None
+) -> Array:
     if images is None:
         x, axes, images = x[None], [axis + 1 for axis in layout.axes], jnp.zeros((), int)
     else:
@@ -141,17 +159,22 @@ def _in_boxes(
         _require_one_each(images, boxes)
     leading = range(1, 1 + len(axes))
     x = jnp.moveaxis(x, axes, leading)
-    shape = (len(boxes), *layout.bins, *x.shape[leading.stop :])
+    shape = (boxes.shape[0], *layout.bins, *x.shape[leading.stop :])
     if 0 in shape:
         return jnp.moveaxis(jnp.zeros_like(x, shape=shape), leading, axes)
-    rows = x.reshape(math.prod(x.shape[: leading.stop]), -1)
+    rows = x.reshape(math.prod(x.shape[: leading.stop]), math.prod(x.shape[leading.stop :]))
     corners = widened(lax.stop_gradient(boxes))
     corners = corners.astype(np.promote_types(corners.dtype, np.finfo(widened(x).dtype).dtype))
     corners = corners * np.array([[layout.scales]], corners.dtype)
-    images = jnp.broadcast_to(images.astype(index_dtype(len(rows))), shape[:1])
-    is_valid = jnp.isfinite(corners).all((1, 2)) & (images >= -len(x)) & (images < len(x))
+    is_signed, batch = jnp.issubdtype(images.dtype, jnp.signedinteger), x.shape[0]
+    images = jnp.broadcast_to(images.astype(index_dtype(rows.shape[0])), shape[:1])
+    is_valid = (
+        jnp.isfinite(corners).all((1, 2))
+        & (images >= (-batch if is_signed else 0))
+        & (images < batch)
+    )
     corners = jnp.where(is_valid[:, None, None], corners, 0)
-    y = kernel(*_varying_alike(rows, images % len(x), corners))
+    y = kernel(*_varying_alike(rows, images % batch, corners))
     invalid = np.array(np.nan if jnp.issubdtype(y.dtype, jnp.inexact) else 0, y.dtype)
     y = jnp.where(is_valid[:, None, None], y, invalid)
     return jnp.moveaxis(y.reshape(shape), leading, axes)
@@ -179,7 +202,8 @@ def _checked_boxes(boxes: ArrayLike, layout: _Layout) -> Array:
         raise ValueError(
             f"boxes is {jax.typeof(corners).str_short()}, but it must hold real numbers in the "
             f"shape (count, 2, {rank}): two corners, in the order of the array's axes.\nRows of "
-            "(x0, y0, x1, y1), as torchvision has them, become boxes.reshape(-1, 2, 2)[..., ::-1]."
+            "(x0, y0, x1, y1), as torchvision has them, become boxes[:, -4:].reshape(-1, 2, 2)"
+            "[..., ::-1]. A fifth column before those is the batch_index."
         )
     if not isinstance(corners, jax.core.Tracer) and not np.isfinite(corners).all():
         number = np.argwhere(~np.isfinite(corners))[0, 0]
@@ -200,7 +224,9 @@ def _checked_images(batch_index: ArrayLike | None, x: Array, layout: _Layout) ->
         raise TypeError(
             f"batch_index must hold integers, but it is {images.dtype}.\nUse .astype(int)."
         )
-    known = np.zeros(0) if isinstance(images, jax.core.Tracer) else np.asarray(images, np.int64)
+    if isinstance(images, jax.core.Tracer) or not isinstance(x.shape[0], int):
+        return images
+    known = np.asarray(images, np.int64)
     if outside := known[(known < -len(x)) | (known >= len(x))].tolist():
         raise ValueError(
             f"batch_index holds {outside[0]}, but x has {len(x)} images.\n"
@@ -212,6 +238,6 @@ def _checked_images(batch_index: ArrayLike | None, x: Array, layout: _Layout) ->
 def _require_one_each(images: Array, boxes: Array) -> None:
     if images.shape not in ((), boxes.shape[:1]):
         raise ValueError(
-            f"batch_index has shape {images.shape}, but there are {len(boxes)} boxes.\n"
+            f"batch_index has shape {images.shape}, but there are {boxes.shape[0]} boxes.\n"
             "Give one number for each box, or one for all."
         )

@@ -1,7 +1,6 @@
 """The kernel of `roi_pool`: the maximum over each bin's rows, and which of them has it."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -71,10 +70,10 @@ def _fold(monoid: Monoid, bins: _Bins, term: Callable[[Array], Array]) -> Array:
 
 
 def _in_blocks(fn: Callable[..., Array], rows: Array, bins: _Bins, *per_box: Array) -> Array:
-    size = math.prod(start.shape[1] for start in bins.starts) * rows.shape[1]
+    shape = (*(start.shape[1] for start in bins.starts), rows.shape[1])
 
     def on_backend(on_cpu: bool) -> Array:
-        blocks = Blocks.of(bins.longest.prod(1), size, on_cpu)
+        blocks = Blocks.of(bins.longest.prod(1), shape, on_cpu)
         return blocks.map(lambda own: fn(*own), (bins, *per_box))
 
     return on_each_backend(on_backend)
@@ -95,9 +94,11 @@ def _winners(plane: tuple[int, ...], rows: Array, bins: _Bins, maxima: Array) ->
     def on_block(own: _Bins, maxima: Array) -> Array:
         def if_winner(number: Array) -> Array:
             values = take(rows, places := own.rows(plane, number), 0)
-            return jnp.where((values == maxima) | (values != values), places[..., None], len(rows))
+            return jnp.where(
+                (values == maxima) | (values != values), places[..., None], rows.shape[0]
+            )
 
-        return jnp.where(own.are_filled, _fold(MIN, own, if_winner), len(rows))
+        return jnp.where(own.are_filled, _fold(MIN, own, if_winner), rows.shape[0])
 
     return _in_blocks(on_block, rows, bins, maxima)
 
@@ -117,7 +118,7 @@ def _tangent_at_winners(plane: tuple[int, ...], primals: Any, tangents: Any) -> 
             def add(canvas: Array, values: Array, own: Array) -> Array:
                 return added(canvas, own, values, on_cpu)
 
-            blocks = Blocks.of(jnp.zeros(len(winners)), math.prod(winners.shape[1:]), on_cpu)
+            blocks = Blocks.of(jnp.zeros(winners.shape[0]), winners.shape[1:], on_cpu)
             return blocks.add(add, jnp.zeros_like(cotangent, shape=shape), cotangent, winners)
 
         return on_each_backend(on_backend)

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from tilepool.arrays import take
 from tilepool.geometry.link import ceil_div
+from tilepool.geometry.shapes import Shape, static_size
 
 T = TypeVar("T")
 # Elements of the result per block: what a CPU's cache holds, and what keeps an accelerator busy.
@@ -24,14 +24,12 @@ class Blocks(NamedTuple):
     places: Array
 
     @classmethod
-    def of(cls, costs: Array, size: int, on_cpu: bool) -> "Blocks":
-        """For results of `size` elements each. A block takes as long as its dearest box."""
-        count = len(costs)
-        blocks = ceil_div(count, max(1, (_BLOCK_ON_CPU if on_cpu else _BLOCK) // size))
+    def of(cls, costs: Array, shape: Shape, on_cpu: bool) -> "Blocks":
+        """For a result of `shape` from each. A block takes as long as its dearest box."""
+        count, most = costs.shape[0], (_BLOCK_ON_CPU if on_cpu else _BLOCK) // static_size(shape)
+        blocks = ceil_div(count, max(1, most)) if isinstance(count, int) else 1
         order = jnp.argsort(costs)
-        filled = jnp.pad(
-            order, (0, blocks * ceil_div(count, blocks) - count), constant_values=count
-        )
+        filled = jnp.pad(order, (0, -count % blocks), constant_values=count)
         return cls(filled.reshape(blocks, -1), jnp.argsort(order))
 
     def map(self, fn: Callable[[T], Array], per_box: T) -> Array:
@@ -75,7 +73,7 @@ def added(canvas: Array, rows: Array, values: Array, on_cpu: bool) -> Array:
     """
     rows, values = (lax.collapse(array, 0, array.ndim - 1) for array in (rows, values))
     if not on_cpu:
-        rows, values = _summed_by_row(rows, values, len(canvas))
+        rows, values = _summed_by_row(rows, values, canvas.shape[0])
     if rows.shape[1] == 1:
         return canvas.at[rows[:, 0]].add(values, mode="drop")
     return canvas.at[rows, jnp.arange(canvas.shape[1])[None]].add(values, mode="drop")
@@ -90,7 +88,7 @@ def _summed_by_row(rows: Array, values: Array, nowhere: int) -> tuple[Array, Arr
     order = jnp.argsort(rows, 0)
     pairs = tuple(jnp.take_along_axis(array, order, 0) for array in (rows, values))
     rows, sums = lax.associative_scan(within_a_row, pairs)
-    following = lax.pad(rows, np.array(nowhere, rows.dtype), [(-1, 1, 0), (0, 0, 0)])
+    following = lax.pad(rows, jnp.asarray(nowhere, rows.dtype), [(-1, 1, 0), (0, 0, 0)])
     return jnp.where(rows == following, nowhere, rows), sums
 
 

@@ -111,6 +111,7 @@ class Blend:
             grid.starts,
             sums_for=integers.canvas_of_sums,
             cropped=grid.cropped,
+            edges=Edges(self.pad_mode, grid.wrapped),
         )
 
     def _wrapped(self, subnet: Subnet) -> list[int]:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from tilepool.geometry.sizes import spell_bytes
-from tilepool.graph.blame import blame
+from tilepool.graph.blame import blame, is_tilepools_function
 from tilepool.graph.nodes import Node, Value, leaves
 from tilepool.locality.rules import RULES
 from tilepool.locality.windows import Need
@@ -33,6 +33,7 @@ class Culprit(NamedTuple):
         node = self.node
         keys = (v for v in node.inputs if jax.dtypes.issubdtype(v.dtype, jax.dtypes.prng_key))
         is_known = node.name in RULES or node.effectful or any(keys)
+        is_known |= any(map(is_tilepools_function, node.origin.eqns))
         return not is_known and any(value.from_image for value in node.inputs)
 
 

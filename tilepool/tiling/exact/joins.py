@@ -1,11 +1,11 @@
-"""Marks the values at which XLA must stop fusing, so that its memory is as planned."""
+"""Marks the values at which XLA must stop fusing, so that its memory and its rounding hold."""
 
 import collections
 
 import jax.numpy as jnp
 
 from tilepool.graph.nodes import Graph, Node, Value
-from tilepool.tiling.footprint import CHEAP, primal_leaves
+from tilepool.tiling.footprint import CHEAP, FUSED, primal_leaves
 from tilepool.xla.fusion import stored
 
 
@@ -31,10 +31,29 @@ def with_joins_stored(graph: Graph) -> Graph:
     return graph._replace(nodes=nodes)
 
 
+def with_rounded_values_stored(graph: Graph) -> Graph:
+    """Computed twice, a coordinate may get the index of 8.9999994 and the weight of 9."""
+    users = collections.Counter(value for node in graph.nodes for value in set(node.inputs))
+    rounded = {node.inputs[0] for node in graph.nodes if _rounds(node)}
+    nodes = []
+    for node in graph.nodes:
+        nodes.append(node)
+        is_computed = node.name in FUSED and node.name != "stored" and len(node.outputs) == 1
+        if is_computed and node.outputs[0] in rounded and users[node.outputs[0]] > 1:
+            nodes.append(_storing(node))
+    return graph._replace(nodes=nodes)
+
+
+def _rounds(node: Node) -> bool:
+    if node.name == "convert_element_type":
+        return node.inputs[0].inexact and jnp.issubdtype(node.outputs[0].dtype, jnp.integer)
+    return node.name in ("floor", "ceil", "round")
+
+
 def _storing(node: Node) -> Node:
     """A node that takes over the result of `node`, so that its users stay as they are."""
     (result,) = node.outputs
-    join = Value(result.aval, node, from_image=True)
+    join = Value(result.aval, node, static=result.static, from_image=result.from_image)
     node.outputs = [join]
     if node.inner:
         node.inner[-1].outputs = [join]

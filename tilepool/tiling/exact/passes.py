@@ -35,15 +35,19 @@ from tilepool.tiling.exact.plans import Plan, PlannedStage
 def run_plan(plan: Plan, executor: Executor, inputs: Sequence[Buffer]) -> list[Buffer]:
     values = _Values(executor, dict(zip(plan.graph.inputs, inputs, strict=True)))
     before: frozenset[Value] = frozenset()
+    latest: Sequence[Value] = ()
     for number, planned in enumerate(plan.stages):
+        # XLA would start a stage that needs nothing of the last one as early as it can.
+        earlier = None if {*latest} & {*planned.stage.reads} else values.any_array(latest)
         if planned.direct:
-            values.run_whole(planned.stage.nodes, planned.stage.targets)
+            values.run_whole(planned.stage.nodes, planned.stage.targets, earlier)
         else:
             later_stages = plan.stages[number + 1 :]
             read_later = {value for later in later_stages for value in later.stage.reads}
-            _TiledStage(plan, planned).run(values, read_later if plan.limits.gradient else set())
+            handed_on = read_later if plan.limits.gradient else set()
+            _TiledStage(plan, planned).run(values, handed_on, earlier)
         values.free(before - planned.stored)
-        before = planned.stored
+        before, latest = planned.stored, planned.stage.targets
     return [values.output(value) for value in plan.graph.outputs]
 
 
@@ -62,16 +66,25 @@ class _Values:
         self._evaluate(nodes, made)
         return [self._array(value) for value in values]
 
-    def run_whole(self, nodes: Sequence[Node], targets: Sequence[Value]) -> None:
+    def any_array(self, values: Sequence[Value]) -> Array | None:
+        """One of these that is in a device's memory."""
+        held = (self.buffers.get(value, self._arrays.get(value)) for value in values)
+        return next((array for array in held if isinstance(array, Array)), None)
+
+    def run_whole(
+        self, nodes: Sequence[Node], targets: Sequence[Value], earlier: Array | None
+    ) -> None:
         made = {value for node in nodes for value in node.outputs}
         self.arrays([value for node in nodes for value in node.reads if value not in made])
-        self._evaluate(nodes, targets)
+        self._evaluate(nodes, targets, earlier)
 
-    def _evaluate(self, nodes: Sequence[Node], kept: Sequence[Value]) -> None:
+    def _evaluate(
+        self, nodes: Sequence[Node], kept: Sequence[Value], earlier: Array | None = None
+    ) -> None:
         made = {value for node in nodes for value in node.outputs}
         reads = (value for node in nodes for value in node.reads if value not in made)
         given: dict[Hashable, Array] = {value: self._array(value) for value in reads}
-        results = running.run([running.whole(node) for node in nodes], given, kept)
+        results = running.run([running.whole(node) for node in nodes], given, kept, earlier)
         self._arrays.update(zip(kept, results, strict=True))
 
     def _array(self, value: Value) -> Array:
@@ -161,7 +174,7 @@ class _TiledStage:
         axes = [layout and layout.needs for layout in layouts]
         self._program = TileProgram(planned.stage.nodes, planned.stage.makers, axes, self._owned)
 
-    def run(self, values: _Values, read_later: set[Value]) -> None:
+    def run(self, values: _Values, read_later: set[Value], earlier: Array | None) -> None:
         windowed = [patch for patch in self._program.reads if any(patch.needs)]
         whole = [patch.value for patch in self._program.reads if not any(patch.needs)]
         shared = dict(zip(whole, values.arrays(whole), strict=True))
@@ -198,7 +211,7 @@ class _TiledStage:
             if p.value in read_later and p.value in values.buffers
         }
         canvases = [writing.canvas for writing in writings]
-        one = Pass([part], canvases, self._step_sizes(), tuple(handed_on.values()))
+        one = Pass([part], canvases, self._step_sizes(), tuple(handed_on.values()), earlier)
         buffers = [values.buffer(patch.value) for patch in patches]
         reads = [Read(buffer, own.shape) for buffer, own in zip(buffers, framed, strict=True)]
         results = values.executor.run(one, reads)

@@ -26,7 +26,7 @@ from tilepool.graph.tables import with_constants_hoisted
 from tilepool.locality.tracks import TiledAxis
 from tilepool.stores.source import Source
 from tilepool.tiling.exact import refusals
-from tilepool.tiling.exact.joins import with_joins_stored
+from tilepool.tiling.exact.joins import with_joins_stored, with_rounded_values_stored
 from tilepool.tiling.exact.passes import run_plan
 from tilepool.tiling.exact.plans import Decisions, Plan, Problem
 from tilepool.tiling.limits import Limits
@@ -95,7 +95,8 @@ def _answer(question: _Question) -> _Answer:
 
 
 def problem_of(jaxpr: ClosedJaxpr, request: Request) -> Problem:
-    graph = with_joins_stored(build_graph(jaxpr, request.images, request.limits.gradient))
+    graph = build_graph(jaxpr, request.images, request.limits.gradient)
+    graph = with_rounded_values_stored(with_joins_stored(graph))
     axes = []
     for _, length, dims in request.axes:
         pairs = zip(graph.inputs, dims, strict=False)
