@@ -22,7 +22,7 @@ from benchmarks.harness import (
     race,
 )
 
-SEED = 102
+SEED = 2027
 
 
 class Case(NamedTuple):
@@ -187,7 +187,9 @@ def common():
 def unseen():
     rows = compare(f"Shapes drawn from seed {SEED}", fresh(12, SEED))
     summarise("Drawn shapes", rows)
-    summarise("Drawn CNN shapes", compare(f"CNN shapes drawn from seed {SEED}", fresh_cnn(8, SEED)))
+    summarise(
+        "Drawn CNN shapes", compare(f"CNN shapes drawn from seed {SEED}", fresh_cnn(12, SEED))
+    )
 
 
 def long_windows():

@@ -35,18 +35,21 @@ def gradients(fn):
 def exact():
     columns = "Untiled (ms)", "Tiled (ms)", "Ratio", "Untiled (MiB)", "Tiled (MiB)"
     table = Table(
-        "Exact, 4 convolutions on 2048 x 2048 x 3", "Channels", "Tile", "Passes", *columns
+        "Four convolutions of 24 channels on 2048 x 2048 x 3", "Given", "Passes", *columns
     )
-    x = noise(1, 2048, 2048, 3)
-    for width, tile in [(16, 256), (24, 256)]:
-        net, params = small_net(width)
-        for name, transform in (("forward", lambda fn: fn), ("both", gradients)):
-            fns = [transform(net), transform(tp.tile_subnet(net, (tile, tile)))]
-            calls = [bound(fn, x, params) for fn in fns]
-            agree(calls[1](), calls[0](), 2e-3)
-            untiled, tiled = race(dict(enumerate(calls))).values()
-            memory = [compiled(fn, x, params)[1] for fn in fns]
-            table.row(width, tile, name, untiled, tiled, tiled / untiled, *memory)
+    x, (net, params) = noise(1, 2048, 2048, 3), small_net(24)
+    settings = {f"memory={size}": {"memory": size} for size in ("128MiB", "32MiB")}
+    settings["tile_shape=256"] = {"tile_shape": (256, 256)}
+    for passes, transform in (("forward", lambda fn: fn), ("both", gradients)):
+        fns = {name: transform(tp.tile_subnet(net, **own)) for name, own in settings.items()}
+        fns["untiled"] = transform(net)
+        calls = {name: bound(fn, x, params) for name, fn in fns.items()}
+        expected, times = calls["untiled"](), race(calls)
+        memory = {name: compiled(fn, x, params)[1] for name, fn in fns.items()}
+        for name in settings:
+            agree(calls[name](), expected, 2e-3)
+            figures = times["untiled"], times[name], times[name] / times["untiled"]
+            table.row(name, passes, *figures, memory["untiled"], memory[name])
 
 
 def scaling():

@@ -1,18 +1,21 @@
 """Turns windows into a chain of stencils: one for all axes if they are small, or else one each."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax.numpy as jnp
+from jax import Array
 
+from tilepool.arrays import Monoid, along
 from tilepool.geometry.clipping import Clipped, clipped, is_sparse, trimmed
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.shapes import Shape
 from tilepool.geometry.windows import Windows
 from tilepool.pooling.stencils import Listed, Regular, Stencil
-from tilepool.pooling.taps import has_long_rows
+from tilepool.pooling.taps import gathered, has_long_rows, reads_rows
 from tilepool.xla.fusion import on_each_backend
 
 T = TypeVar("T")
@@ -20,6 +23,7 @@ _MOST_JOINT_TAPS = 27
 # For windows that overlap or are padded, on a CPU, which then gathers whole rows.
 _MOST_JOINT_ROWS, _SHORTEST_JOINT_ROW = 9, 32
 _MOST_SHIFTED_OVERLAP = 8
+_MOST_FOLDED_TOGETHER = 16
 
 
 def with_stencils(
@@ -78,3 +82,23 @@ def much_overlapping(stencil: Stencil, most_overlap: int) -> Windows | None:
         if w.size > most_overlap * w.stride:
             return w
     return None
+
+
+def fold_together(stencils: Sequence[Stencil], shape: Shape) -> bool:
+    """Whether a CPU had better reduce a chain of listed stencils in one pass."""
+    are_listed = all(isinstance(s, Listed) and s.on_cpu and s.depth <= 2 for s in stencils)
+    axes = [axis for stencil in stencils for axis in stencil.axes]
+    are_few = math.prod(stencil.size for stencil in stencils) <= _MOST_FOLDED_TOGETHER
+    return are_listed and are_few and len(set(axes)) == len(axes) > 1 and reads_rows(shape, axes)
+
+
+def folded_together(monoid: Monoid, x: Array, stencils: Sequence[Listed]) -> Array:
+    def tap(numbers: Sequence[int]) -> Array:
+        positions, masks = zip(*map(Listed.places, stencils, numbers), strict=True)
+        axes = [stencil.axis for stencil in stencils]
+        inside = functools.reduce(jnp.logical_and, map(along, axes, [x.ndim] * len(axes), masks))
+        values = gathered(x, dict(zip(axes, positions, strict=True)), on_cpu=True)
+        return jnp.where(inside, values, monoid.identity(x.dtype))
+
+    taps = map(tap, itertools.product(*(range(stencil.size) for stencil in stencils)))
+    return functools.reduce(monoid.combine, taps)

@@ -18,14 +18,12 @@ from jax import Array, lax
 
 from tilepool.arrays import SUM, Index, Monoid, along, fold, take
 from tilepool.geometry.link import ceil_div
-from tilepool.geometry.shapes import Shape
 from tilepool.geometry.windows import Windows
 from tilepool.pooling.spreading import Term, spread_evenly, tap_dtype
-from tilepool.pooling.taps import beside_taps, gathered, padding_read, reads_rows, strided
+from tilepool.pooling.taps import beside_taps, gathered, padding_read, strided
 from tilepool.xla.fusion import apart, in_a_branch
 
 _LONGEST_FOLDED = 4096
-_MOST_FOLDED_TOGETHER = 16
 
 
 class AllTaps(NamedTuple):
@@ -225,23 +223,3 @@ def tap_or_identity(monoid: Monoid, stencil: Stencil, x: Array, number: Index) -
     """Tap `number` of every window, with the monoid's identity for padding."""
     values, inside = stencil.tap(x, number)
     return values if inside is True else jnp.where(inside, values, monoid.identity(x.dtype))
-
-
-def fold_together(stencils: Sequence[Stencil], shape: Shape) -> bool:
-    """Whether a CPU had better reduce a chain of listed stencils in one pass."""
-    are_listed = all(isinstance(s, Listed) and s.on_cpu and s.depth <= 2 for s in stencils)
-    axes = [axis for stencil in stencils for axis in stencil.axes]
-    are_few = math.prod(stencil.size for stencil in stencils) <= _MOST_FOLDED_TOGETHER
-    return are_listed and are_few and len(set(axes)) == len(axes) > 1 and reads_rows(shape, axes)
-
-
-def folded_together(monoid: Monoid, x: Array, stencils: Sequence[Listed]) -> Array:
-    def tap(numbers: Sequence[int]) -> Array:
-        positions, masks = zip(*map(Listed.places, stencils, numbers), strict=True)
-        axes = [stencil.axis for stencil in stencils]
-        inside = functools.reduce(jnp.logical_and, map(along, axes, [x.ndim] * len(axes), masks))
-        values = gathered(x, dict(zip(axes, positions, strict=True)), on_cpu=True)
-        return jnp.where(inside, values, monoid.identity(x.dtype))
-
-    taps = map(tap, itertools.product(*(range(stencil.size) for stencil in stencils)))
-    return functools.reduce(monoid.combine, taps)

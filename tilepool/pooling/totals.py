@@ -10,8 +10,8 @@ from jax import Array
 
 from tilepool.arrays import SUM
 from tilepool.geometry.windows import Windows
-from tilepool.pooling.chains import much_overlapping
-from tilepool.pooling.stencils import Regular, Stencil, fold_together, folded_together, guarded
+from tilepool.pooling.chains import fold_together, folded_together, much_overlapping
+from tilepool.pooling.stencils import Regular, Stencil, guarded
 from tilepool.xla.fusion import apart, in_a_branch
 from tilepool.xla.linear import linear
 

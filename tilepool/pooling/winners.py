@@ -10,9 +10,9 @@ from jax import Array
 
 from tilepool.arrays import SUM, Index, Monoid, fold, widened
 from tilepool.graph.calls import being_read
-from tilepool.pooling.chains import much_overlapping
+from tilepool.pooling.chains import fold_together, folded_together, much_overlapping
 from tilepool.pooling.searching import first_at, search
-from tilepool.pooling.stencils import Regular, Stencil, fold_together, folded_together, guarded
+from tilepool.pooling.stencils import Regular, Stencil, guarded
 from tilepool.xla.fusion import apart, in_a_branch
 from tilepool.xla.linear import linear
 

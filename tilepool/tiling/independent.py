@@ -74,6 +74,42 @@ def outputs_line_up(
     return full.tree == short.tree and outline(full) == outline(short)
 
 
+class _Identity(NamedTuple):
+    """Who a tile is. One that comes twice has one number and one origin, and so one result."""
+
+    number: Array
+    origin: Array
+    is_repeat: Array
+
+
+def _identity(subnet: Subnet, starts: Starts, edges: Edges, cell: Sequence[Array]) -> _Identity:
+    repeats = edges.repeats(starts)
+    distinct = [row[count:] for row, count in zip(starts, repeats, strict=True)]
+    original = [
+        look_up(np.searchsorted(distinct[a], np.mod(starts[a], subnet.lengths[a])), i)
+        if repeats[a]
+        else i
+        for a, i in enumerate(cell)
+    ]
+    number = jnp.ravel_multi_index(original, list(map(len, distinct)), mode="clip")
+    origin = jnp.zeros(len(cell), jnp.int32)
+    if subnet.options.pass_origin:  # Only then must positions fit in int32.
+        origin = jnp.stack(list(map(look_up, distinct, original)))
+    is_repeat = (jnp.stack(cell) < np.array(repeats, np.int32)).any()
+    return _Identity(number.astype(jnp.int32), origin, is_repeat)
+
+
+def _stackable(aux: Array, full: Trace, place: int, identity: _Identity) -> Array:
+    """A tile's share of the stack of one aux result, which it may have to leave to another."""
+    shape = full.types[place].shape
+    if aux.shape != shape:
+        aux = jnp.pad(aux, [(0, n - own) for n, own in zip(shape, aux.shape, strict=True)])
+    is_idle = identity.is_repeat | ((identity.number > 0) & (place in full.common_updates))
+    return jnp.expand_dims(
+        jnp.where(is_idle, jnp.zeros_like(aux), aux), range(len(identity.origin))
+    )
+
+
 def independent_tiles(
     subnet: Subnet,
     lengths: Sequence[int],
@@ -87,49 +123,22 @@ def independent_tiles(
 
     Where these tiles are shorter than the `full` ones, zeros fill their aux up to its shape.
     """
-    trace, grid = subnet.trace(lengths, per_tile=True), tuple(map(len, starts))
-    rows, full = rows or [range(count) for count in grid], full or trace
+    trace, repeats = subnet.trace(lengths, per_tile=True), edges.repeats(starts)
+    rows, full = rows or [range(len(row)) for row in starts], full or trace
     aux_places = range(len(writes), len(trace.types))
     own_starts = [row[own.start : own.stop] for row, own in zip(starts, rows, strict=True)]
-    modes = ["wrap" if a in edges.wrapped else edges.pad_mode for a in range(len(grid))]
+    modes = ["wrap" if a in edges.wrapped else edges.pad_mode for a in range(len(starts))]
     reads = PaddedReads(subnet.reads(lengths, own_starts), subnet.types, modes)
-    repeats = edges.repeats(starts)
-    originals = {
-        a: np.searchsorted(row[repeats[a] :], np.mod(row, subnet.lengths[a]))
-        for a, row in enumerate(starts)
-        if a in edges.wrapped
-    }
-    distinct = tuple(np.subtract(grid, repeats).tolist())
-
-    def stackable(place: int, aux: Array, number: Array, is_repeat: Array) -> Array:
-        shape = full.types[place].shape
-        if aux.shape != shape:
-            aux = jnp.pad(aux, [(0, n - own) for n, own in zip(shape, aux.shape, strict=True)])
-        if place in full.common_updates:
-            aux = jnp.where(number == 0, aux, jnp.zeros_like(aux))
-        if originals:
-            aux = jnp.where(is_repeat, jnp.zeros_like(aux), aux)
-        return jnp.expand_dims(aux, range(len(grid)))
 
     def on_tile(index: Array, *windows: Array) -> list[Array]:
         cell = [i + own.start for i, own in zip(index, rows, strict=True)]
-        is_repeat = (jnp.stack(cell) < np.array(repeats, np.int32)).any()
-        # A tile that comes twice has one number and one origin, and so one result.
-        cell = [look_up(originals[a], i) if a in originals else i for a, i in enumerate(cell)]
-        number = jnp.ravel_multi_index(cell, distinct, mode="clip").astype(jnp.int32)
-        origin = jnp.zeros(len(grid), jnp.int32)
-        if subnet.options.pass_origin:  # Only then must positions fit in int32.
-            origin = jnp.stack(
-                [look_up(row[n:], i) for row, n, i in zip(starts, repeats, cell, strict=True)]
-            )
-        results = trace(number, origin, *reads.tiles(index, windows))
-        return results[: len(writes)] + [
-            stackable(p, results[p], number, is_repeat) for p in aux_places
-        ]
+        identity = _identity(subnet, starts, edges, cell)
+        results = trace(identity.number, identity.origin, *reads.tiles(index, windows))
+        aux = [_stackable(results[place], full, place, identity) for place in aux_places]
+        return results[: len(writes)] + aux
 
-    own_cell = Write(
-        tuple(Span(a, 1, tuple(max(0, i - repeats[a]) for i in own)) for a, own in enumerate(rows))
-    )
+    cells = (tuple(max(0, i - n) for i in own) for own, n in zip(rows, repeats, strict=True))
+    own_cell = Write(tuple(Span(a, 1, own) for a, own in enumerate(cells)))
     first_cell = Write(tuple(Span(a, 1, (0,) * len(own)) for a, own in enumerate(rows)))
     return Part(
         grid=tuple(map(len, rows)),

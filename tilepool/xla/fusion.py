@@ -80,6 +80,8 @@ def may_be_sharded(leaf: ShapedArray) -> bool:
 
 def after(earlier: Array, x: ArrayLike) -> Array:
     """`x`, which a CPU cannot use before `earlier` exists. It would drop a barrier too soon."""
+    if not isinstance(earlier, jax.core.Tracer):
+        return jnp.asarray(x)
     return jnp.where(_never_p.bind(earlier), jnp.zeros_like(x), x)
 
 

@@ -66,6 +66,13 @@ def without_mesh_axis(aval: ShapedArray, name: str | None) -> ShapedArray:
     return aval if name is None else split_type(aval, None, name)
 
 
+def _first_reads(reads: Sequence[Read], shards: Sequence[Shard | None]) -> list[int]:
+    """For each read, the first of the same array. They stay one, and so get one gradient."""
+    pairs = zip(reads, shards, strict=True)
+    keys = [(id(read.buffer), read.shape, shard and shard.axis) for read, shard in pairs]
+    return list(map(keys.index, keys))
+
+
 class OnMesh:
     """Unless it `may_gather` an array, tiles that reach past the next device raise `ThinShard`."""
 
@@ -100,15 +107,12 @@ class OnMesh:
         split = Split(one, [read.shape for read in reads], padded, self.devices)
         if split.thin and not self.may_gather:
             raise ThinShard(split.thin)
-        # An array that is read several times stays one, or so many gradients would be made for it.
-        keys = [
-            (id(r.buffer), r.shape, s and s.axis) for r, s in zip(reads, split.reads, strict=True)
-        ]
-        laid = {key: self._laid_out(reads[i], split.reads[i]) for i, key in enumerate(keys)}
-        inputs = [laid[key] for key in keys]
+        firsts = _first_reads(reads, split.reads)
+        laid = {i: self._laid_out(reads[i], split.reads[i]) for i in dict.fromkeys(firsts)}
+        inputs = [laid[i] for i in firsts]
         types = split.local_types([without_mesh_axis(jax.typeof(x), self.name) for x in inputs])
         written = [*split.writes, *(split.reads[i] for i in one.handed_on)]
-        on_all = functools.partial(self._on_all_devices, split, inputs, types, written)
+        on_all = functools.partial(self._on_all_devices, split, inputs, firsts, types, written)
         shapes = [canvas.shape for canvas in one.canvases]
         shapes += [reads[i].shape for i in one.handed_on]
         results = zip(split.local.with_step(types, on_all), written, shapes, strict=True)
@@ -121,6 +125,7 @@ class OnMesh:
         self,
         split: Split,
         inputs: list[Array],
+        firsts: Sequence[int],
         local_types: Sequence[ShapedArray],
         written: Sequence[Shard | None],
         step: int,
@@ -129,9 +134,6 @@ class OnMesh:
         # A body may close over arrays on the mesh, which must enter shard_map as its arguments.
         traced = [trace_body(*pair, local_types) for pair in zip(bodies, routes, strict=True)]
         constants = [[self._split(value, None) for value in closed.consts] for closed in traced]
-
-        keys = [(id(x), shard and shard.axis) for x, shard in zip(inputs, split.reads, strict=True)]
-        firsts = list(map(keys.index, keys))
 
         def on_each_device(inputs: list[Array], constants: list[list[Array]]) -> list[Array]:
             pairs = zip(traced, constants, strict=True)
