@@ -1,6 +1,7 @@
 """Turns windows into a chain of stencils: one for all axes if they are small, or else one each."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
