@@ -68,7 +68,8 @@ class Regular:
         if isinstance(number, int):
             is_inside = all(padding_read(w, tap) == (0, 0) for w, tap in taps.items())
             # On a CPU, a clamped gather fuses better than slices of a padded array.
-            if not self.on_cpu or (is_inside and not (self.is_joint and self.overlaps)):
+            is_mixed = self.is_joint and self.overlaps and not all(w.complete for w in self.windows)
+            if not self.on_cpu or (is_inside and not is_mixed):
                 return strided(x, taps), is_inside or strided(jnp.ones_like(x, bool), taps)
         positions = {w: w.starts(jnp.arange(w.count)) + t * w.dilation for w, t in taps.items()}
         masks = (along(w.axis, x.ndim, (p >= 0) & (p < w.length)) for w, p in positions.items())
