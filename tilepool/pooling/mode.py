@@ -62,11 +62,10 @@ def _mode_pool(windows: tuple[Windows, ...], x: Array, mask: Array | None) -> Ar
 
 
 def _mode(taps: Array, present: Array | None) -> Array:
-    present = jnp.ones_like(taps, bool) if present is None else present
-    present = jnp.broadcast_to(present, taps.shape)
+    is_filled = True if present is None else _reduced(MAX, present.astype(np.uint8)) > 0
+    present = jnp.ones((len(taps), *[1] * (taps.ndim - 1)), bool) if present is None else present
     find = _by_pairs if len(taps) <= _MOST_COMPARED else _by_sorting
     mode = find(lax.stop_gradient(taps), present)
-    is_filled = _reduced(MAX, present.astype(np.uint8)) > 0
     if jnp.issubdtype(taps.dtype, jnp.integer):
         return jnp.where(is_filled, mode, 0)
     # The first NaN, or else the first tap with the value, so that a gradient finds it.
