@@ -232,3 +232,12 @@ def test_the_members_of_an_ensemble_keep_to_one_budget(side, stitch):
     assert working_memory(tiled, x) <= 3 * 2**20
     if not stitch:
         assert_close(tiled(x), ensemble(x))
+
+
+def test_sorting_a_small_sample_does_not_make_the_image_be_stored():
+    def stretched(x):
+        y = convolve(jnp.tanh(convolve(x.repeat(8, -1), 5)), 5)[..., :2]
+        return y / jnp.percentile(abs(y[:, ::16, ::16]), 99)
+
+    x = jax.ShapeDtypeStruct((1, 2048, 2048, 2), np.float32)
+    assert tp.plan_tiles(stretched, x, memory="16MiB").overhead < 3.3

@@ -27,6 +27,8 @@ _TRIFLING_SHARE = 0.001
 _SHARE_PER_STAGE = 0.01
 _WORK_PER_STAGE = 2e7
 _WORK_PER_BYTE_STORED, _WORK_PER_BYTE_ON_DISK = 2, 10
+# In untiled runs: more than tiles take to make an operand, or putting that off would look cheaper.
+_MAKING_IT_WHOLE = 16
 _INTEREST = 1.5
 _ABOUT_AS_CHEAP = 1.02
 _LEAST_ALLOWANCE = 64 * 2**20
@@ -307,7 +309,7 @@ class Planner:
             debt = math.inf if nodes is None else _INTEREST * sum(map(work_of, nodes))
             # Each tile would have to make the whole of an operand that it mixes.
             if any(value in self._mixed for node in nodes or () for value in node.outputs):
-                debt += self.untiled_work
+                debt += _MAKING_IT_WHOLE * self.untiled_work
             self._debts[position, stored] = debt
         return self._debts[position, stored]
 
