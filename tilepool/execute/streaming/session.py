@@ -195,11 +195,14 @@ class Session:
 
 @contextlib.contextmanager
 def _progress_bar(tiles: int, shown: bool) -> Iterator[Callable[[int], object]]:
+    if not shown:
+        yield lambda tiles: None
+        return
     # Imported late, because in a notebook without widgets the import warns.
     from tqdm.auto import tqdm
 
     class Bar(tqdm):
         monitor_interval = 0  # Its watchdog thread would outlive the stream.
 
-    with Bar(total=tiles, unit="tile", disable=not shown) as bar:
+    with Bar(total=tiles, unit="tile") as bar:
         yield bar.update
