@@ -22,7 +22,7 @@ from benchmarks.harness import (
     race,
 )
 
-SEED = 2027
+SEED = 314
 
 
 class Case(NamedTuple):
