@@ -14,7 +14,7 @@ from tests.scale.streams import normalised, stream
 
 def run(folder):
     source, out = (zarr.open_array(folder / name, mode="r+") for name in ("source", "out"))
-    stream(normalised, source, out, None, memory="1MiB", resume=folder / "journal")
+    stream(normalised, source, out, None, memory="1MiB", resume=folder / "journal", progress=True)
 
 
 if __name__ == "__main__":

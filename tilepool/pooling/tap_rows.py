@@ -19,7 +19,7 @@ class TapRows:
     """Of its `size` taps, window i holds `held[i]` from number `skipped[i]`, at `firsts[i]` on.
 
     The others read the last position, which must be padding. At most `depth` windows lie over
-    one position, and they are in order, unless that counts them all.
+    one position. Unless that counts them all, they are evenly spaced from 0, but for the last.
     """
 
     firsts: Array
@@ -59,11 +59,11 @@ def _spread(
 ) -> Array:
     """Each position sums over the last `depth` windows that start at or before it."""
     count, positions = len(firsts), jnp.arange(length)[None]
-    stop = (
-        count
-        if depth == count
-        else jnp.searchsorted(firsts, positions, "right", method="scan_unrolled")
-    )
+    stop: Array | int = count
+    if depth < count:
+        stop = jnp.where(
+            positions < firsts[-1], (positions // firsts[1] + 1).clip(max=count - 1), count
+        )
     windows = stop - 1 - jnp.arange(depth)[:, None]
     first, skip, own = (take(table, windows, 0) for table in (firsts, skipped, held))
     tap, rest = jnp.divmod(positions - first, dilation)
