@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from tilepool.geometry.shapes import resized
 from tilepool.xla.fusion import in_a_branch
 from tilepool.xla.internals import ClosedJaxpr, JaxprEqn, Primitive, lower_as
-from tilepool.xla.jaxprs import inner_jaxprs, is_jaxpr, opened
+from tilepool.xla.jaxprs import has_equation, inner_jaxprs, is_jaxpr, opened
 
 _MOST_COPIES = 13  # Of an activation, to lay its taps side by side. A 7 x 7 stem needs 49 / 4.
 _MOST_PLANE_COPIES = 5
@@ -107,14 +108,21 @@ def _plane_by_plane(image: Array, kernel: Array, params: Mapping[str, Any]) -> A
     The planes become a batch, and the taps across them become channels.
     """
     per_axis = "padding", "lhs_dilation", "rhs_dilation", "window_strides"
-    ends, spacing, dilation, stride = (params[name][0] for name in per_axis)
-    padding = [(0, 0, 0), (*ends, spacing - 1), *[(0, 0, 0)] * 3]
-    padded = lax.pad(image, np.zeros((), image.dtype), padding)
-    reach = max(0, padded.shape[1] - (len(kernel) - 1) * dilation)
-    firsts = range(0, len(kernel) * dilation, dilation)
-    planes = jnp.concatenate([padded[:, i : i + reach : stride] for i in firsts], -1)
+    (low, high), spacing, dilation, stride = (params[name][0] for name in per_axis)
+    last, taps = (image.shape[1] - 1) * spacing, np.arange(len(kernel)) * dilation
+    read = np.arange(-low, last + high + 1 - taps[-1], stride)[:, None] + taps
+    exists = (read >= 0) & (read <= last) & (read % spacing == 0)
+    # One gather, where slices would each be a copy before they are joined.
+    numbers = lax.GatherDimensionNumbers((0, 2, 3, 5), (1,), (1,))
+    sources = (read.clip(0, last) // spacing).astype(np.int32)[..., None]
+    planes = lax.gather(
+        image, sources, numbers, resized(image.shape, [1], [1]), mode="promise_in_bounds"
+    )
+    planes = lax.collapse(jnp.where(exists[None, :, None, None, :, None], planes, 0), -2)
     flat = {**params, **{name: params[name][1:] for name in per_axis}, "out_sharding": None}
-    result = _convolved(lax.collapse(planes, 0, 2), jnp.concatenate(list(kernel), -2), flat)
+    result = _convolved(
+        lax.collapse(planes, 0, 2), lax.collapse(jnp.moveaxis(kernel, 0, 2), 2, 4), flat
+    )
     return result.reshape(*planes.shape[:2], *result.shape[1:])
 
 
@@ -179,16 +187,21 @@ def with_channels_last(value: Any, backward: bool = False) -> Any:
     """A jaxpr, or any parameter that holds some, with every convolution in the fast layout."""
     if isinstance(value, tuple) and any(map(is_jaxpr, value)):
         return tuple(with_channels_last(entry, backward) for entry in value)
-    if not is_jaxpr(value):
+    # JAX lowers a jaxpr once for all its calls, but a copy of it anew.
+    if not (is_jaxpr(value) and has_equation(value, _is_a_convolution)):
         return value
     jaxpr, consts = opened(value)
     jaxpr = jaxpr.replace(eqns=[_rewritten(eqn, backward) for eqn in jaxpr.eqns])
     return ClosedJaxpr(jaxpr, consts) if isinstance(value, ClosedJaxpr) else jaxpr
 
 
+def _is_a_convolution(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is lax.conv_general_dilated_p
+
+
 def _rewritten(eqn: JaxprEqn, backward: bool) -> JaxprEqn:
     backward = backward or "transpose" in str(eqn.source_info.name_stack)
-    if eqn.primitive is lax.conv_general_dilated_p:
+    if _is_a_convolution(eqn):
         return eqn.replace(primitive=_channels_last_p, params={**eqn.params, "backward": backward})
     # Exact tiling inside a tile has yet to read its own convolutions.
     if any(True for _ in inner_jaxprs(eqn.params)) and eqn.primitive.name != "tilepool_exact":

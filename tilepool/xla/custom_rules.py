@@ -9,21 +9,16 @@ from jax import Array
 from tilepool.xla.equations import Kind, kind_of, types_of
 from tilepool.xla.internals import (
     ClosedJaxpr,
-    Jaxpr,
     JaxprEqn,
     ShapedArray,
     dce_jaxpr,
     jaxpr_as_fun,
 )
-from tilepool.xla.jaxprs import inner_jaxprs, is_inexact, opened
+from tilepool.xla.jaxprs import has_equation, is_inexact, opened
 
 
-def _has_custom_rules(jaxpr: Jaxpr | ClosedJaxpr) -> bool:
-    return any(
-        kind_of(eqn) in (Kind.CUSTOM_JVP, Kind.CUSTOM_VJP)
-        or any(map(_has_custom_rules, inner_jaxprs(eqn.params)))
-        for eqn in opened(jaxpr)[0].eqns
-    )
+def _has_a_custom_rule(eqn: JaxprEqn) -> bool:
+    return kind_of(eqn) in (Kind.CUSTOM_JVP, Kind.CUSTOM_VJP)
 
 
 def as_differentiated(jaxpr: ClosedJaxpr, moving: Sequence[int]) -> ClosedJaxpr:
@@ -31,7 +26,7 @@ def as_differentiated(jaxpr: ClosedJaxpr, moving: Sequence[int]) -> ClosedJaxpr:
 
     Custom rules then give the values too, and a higher derivative goes through their code.
     """
-    if not (moving and _has_custom_rules(jaxpr)):
+    if not (moving and has_equation(jaxpr, _has_a_custom_rule)):
         return jaxpr
 
     def values(*inputs: Array) -> Sequence[Array]:

@@ -1,12 +1,12 @@
 """Small tools for jaxprs."""
 
-from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from tilepool.xla.internals import ClosedJaxpr, Jaxpr, Literal, ShapedArray, eval_jaxpr
+from tilepool.xla.internals import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, ShapedArray, eval_jaxpr
 
 # Rules and policies, which may be made afresh by every trace and never change a value.
 _FOR_DERIVATIVES = (
@@ -36,6 +36,14 @@ def inner_jaxprs(params: Mapping[str, Any]) -> Iterator[Any]:
     """Like `jaxprs_in_params`, but closed jaxprs keep their constants."""
     for value in params.values():
         yield from filter(is_jaxpr, value if isinstance(value, tuple) else (value,))
+
+
+def has_equation(jaxpr: Jaxpr | ClosedJaxpr, matches: Callable[[JaxprEqn], bool]) -> bool:
+    """At any depth."""
+    return any(
+        matches(eqn) or any(has_equation(inner, matches) for inner in inner_jaxprs(eqn.params))
+        for eqn in opened(jaxpr)[0].eqns
+    )
 
 
 class _Identity:
