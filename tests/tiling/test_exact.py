@@ -1,3 +1,4 @@
+import re
 from fractions import Fraction
 
 import flax.linen as nn
@@ -260,3 +261,15 @@ def test_several_windows_of_the_image_share_one_gradient():
     x = jax.ShapeDtypeStruct((1024, 1024), np.float32)
     tiled = tp.tile_subnet(lambda x: (x * x[::-1] * x[:, ::-1]).sum(), memory="1MiB")
     assert working_memory(jax.grad(tiled), x) <= 2**20
+
+
+def test_a_deep_net_keeps_its_windows_and_so_repeats_its_kernels():
+    def net(x):
+        for seed in range(12):
+            x += jnp.tanh(convolve(x, seed=seed))
+        return x, (x**2).mean(1), x.mean(2)
+
+    x = noise(1, 3000, 2)
+    assert_tiles_exactly(net, x, (1100,))
+    text = jax.jit(tp.tile_subnet(net, (1100,))).lower(x).as_text()
+    assert 0 < len(set(re.findall(r"stablehlo.convolution.*-> (.*)", text))) <= 2

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import tilepool as tp
 from tests.helpers import assert_close, assert_same_both_ways, convolve, noise
 from tests.tiling.layers import DENSE, EVERY_LAYER, each, repeated, resized_to, sliced
+from tilepool.locality import keeping
 from tilepool.tiling.exact import outline, program
 
 pytestmark = pytest.mark.filterwarnings("ignore:This tiling")
@@ -75,7 +76,12 @@ def test_random_graphs_are_exact_wherever_they_are_cut(steps, x, places, tiles_p
         return [cut for cut in cuts if cut.required]
 
     program._answer.cache_clear()
-    with jax.enable_x64(True), mock.patch.object(outline.Outline, "_cuts", forced_cuts):
+    with (
+        jax.enable_x64(True),
+        mock.patch.object(outline.Outline, "_cuts", forced_cuts),
+        # So that these short windows are kept from layer to layer, as long ones are.
+        mock.patch.object(keeping, "_MOST_SLACK", 0.5),
+    ):
         net, w = network(steps), noise(2, 2, dtype=np.float64)
         tile_shape = tuple(n * 3 // 4 for n in x.shape[1:-1])
         try:

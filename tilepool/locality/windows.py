@@ -52,12 +52,14 @@ class Need:
     """Positions of a track that must hold their untiled values, from `first` up to `stop`.
 
     The arrays have a column for each tile, and a row for each grid that a planner tries. A tile
-    that needs nothing has `first` at the track's end and `stop` at 0.
+    that needs nothing has `first` at the track's end and `stop` at 0. The window is the shortest
+    that holds them, unless one grid has been given a `wider` one.
     """
 
     track: Track
     first: np.ndarray
     stop: np.ndarray
+    wider: Window | None = None
 
     @classmethod
     def of(cls, track: Track, positions: Interval, idle: np.ndarray | bool = False) -> "Need":
@@ -79,6 +81,8 @@ class Need:
     @functools.cached_property
     def sizes(self) -> np.ndarray:
         """The length of the window, for each grid."""
+        if self.wider:
+            return np.array([self.wider.size])
         return (self.stop - self.first).max(1, initial=0)
 
     @functools.cached_property
@@ -94,6 +98,8 @@ class Need:
 
     @functools.cached_property
     def window(self) -> Window:
+        if self.wider:
+            return self.wider
         (size,), (first,) = self.sizes.tolist(), self.first
         return Window(self.track, size, np.minimum(first, self.track.length - size))
 
@@ -105,6 +111,11 @@ class Need:
     def on(self, track: Track) -> "Need":
         """The same positions of another track."""
         return self if track == self.track else Need(track, self.first, self.stop)
+
+    def within(self, window: Window) -> "Need":
+        """The same positions in a window that holds them, perhaps one of another value."""
+        own = window if window.track == self.track else window._replace(track=self.track)
+        return Need(self.track, self.first, self.stop, own)
 
     def regrouped(self, inner: int) -> "Need":
         """The positions that hold the same elements, with `inner` of them to a position."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilepool.geometry.link import Interval, ceil_div
 from tilepool.graph.nodes import Node, Value, ancestors, leaves
+from tilepool.locality.keeping import keep_windows
 from tilepool.locality.needs import AxisNeeds
 from tilepool.locality.rules import paths_of
 from tilepool.locality.tracks import Placement
@@ -148,7 +149,11 @@ class Stage:
         if division.count == 1:
             return None
         counts, tiles = np.array([division.count]), np.arange(division.count)[None]
-        return self.lay(a, counts, tiles, division.margins)
+        layout = self.lay(a, counts, tiles, division.margins)
+        # The parts of a statistic go into their canvas as they are, with no crop.
+        cropped = [node for node in self.leaves if node not in self.outline.statistics]
+        keep_windows(layout.needs, cropped, self.makers)
+        return layout
 
     def windows_read(
         self, a: int, needs: AxisNeeds, values: Collection[Value]
