@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from tilepool.geometry.shapes import static_size
+
 T = TypeVar("T")
 Index: TypeAlias = int | Array  # An int in unrolled code, and traced in a loop.
 MOST_UNROLLED = 32
@@ -70,7 +72,7 @@ def fold(monoid: Monoid, count: int, term: Callable[[Any], Array]) -> Array:
         if count <= _MOST_LOOPED:
             return one_by_one()
         # A CPU stores all the terms before it reduces them.
-        size = math.prod(n for n in jax.eval_shape(lambda: term(0)).shape if isinstance(n, int))
+        size = static_size(jax.eval_shape(lambda: term(0)).shape)
         return all_at_once() if size <= _LARGEST_STACKED_TERM else in_parts()
 
     if count <= MOST_UNROLLED:
@@ -143,7 +145,7 @@ def narrowed(result: Array, x: Array) -> Array:
 
 
 def in_whole_bytes(x: Array) -> Array:
-    """`x` with integers of under 8 bits as int8 or uint8, which more operations accept."""
-    if jnp.issubdtype(x.dtype, jnp.integer) and jnp.iinfo(x.dtype).bits < 8:
-        return x.astype(jnp.int8 if jnp.issubdtype(x.dtype, jnp.signedinteger) else jnp.uint8)
+    """`x` with booleans and integers of under 8 bits as bytes, which more operations accept."""
+    if x.dtype == bool or (jnp.issubdtype(x.dtype, jnp.integer) and jnp.iinfo(x.dtype).bits < 8):
+        return x.astype(jnp.uint8 if jnp.issubdtype(x.dtype, jnp.unsignedinteger) else jnp.int8)
     return x

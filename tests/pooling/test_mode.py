@@ -14,9 +14,21 @@ GEOMETRY = {"strides": (2, 7), "padding": "SAME", "dilation": (1, 1), "remainder
 
 
 @pytest.mark.parametrize("seed", [0, 1, 3])
-def test_windows_that_are_sorted_equal_a_plain_loop(seed):
+def test_long_windows_equal_a_plain_loop(seed):
     geometry = {**GEOMETRY, "window_shape": (15, 19), "axes": (0, 1)}
     assert_equals_a_plain_loop("mode", (17, 21), geometry, seed)
+
+
+@pytest.mark.parametrize("distinct", [1, 7, 32, 33, 200])
+def test_long_windows_are_right_with_few_values_and_with_many(distinct):
+    x = np.random.default_rng(0).integers(0, distinct, (4, 3, 300), np.int32) - 9
+    expected = np.apply_along_axis(lambda row: np.bincount(row + 9).argmax() - 9, 2, x)
+    pool = partial(tp.mode_pool, window_shape=300, axes=-1)
+    assert_close(jax.vmap(pool)(x)[..., 0], expected.astype(np.int32), 0)
+    with jax.set_mesh(jax.make_mesh((4,), ("batch",))):
+        spec = jax.P("batch")
+        y = jax.jit(jax.shard_map(pool, out_specs=spec))(jax.device_put(x, spec))
+    assert_close(np.asarray(y)[..., 0], expected.astype(np.int32), 0)
 
 
 @pytest.mark.parametrize("window_shape", [(2, 3), (15, 19)])

@@ -64,7 +64,7 @@ def _sort_keys(x: Array) -> Array:
     if jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize == 1:
         x = x.astype(jnp.bfloat16)  # Some of these fill no byte, and some have no sign bit.
     dtype = np.dtype(f"uint{8 * x.dtype.itemsize}")
-    if x.dtype.kind in "ub":
+    if x.dtype.kind == "u":
         return x.astype(dtype)
     sign = dtype.type(1 << (8 * dtype.itemsize - 1))
     if x.dtype.kind == "i":
