@@ -41,6 +41,11 @@ def stencils_for(windows: Sequence[Windows], shape: Shape, on_cpu: bool) -> list
     return [stencil for w in reversed(windows) for stencil in _stencils_along(w, on_cpu)]
 
 
+def longest_rows_first(stencils: Sequence[Stencil]) -> list[Stencil]:
+    """With no tie to resolve, the axis that is read fastest can shrink the array for the others."""
+    return sorted(stencils, key=lambda stencil: stencil.axes)
+
+
 def _go_together(windows: Sequence[Windows], shape: Shape, on_cpu: bool) -> bool:
     """One pass moves fewer bytes than one for each axis, but it reads more taps."""
     taps = math.prod(w.size for w in windows)

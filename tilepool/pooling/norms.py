@@ -15,7 +15,7 @@ from tilepool.arrays import MAX, SUM, along, fold, narrowed, widened
 from tilepool.geometry.arguments import Ints
 from tilepool.geometry.windows import Padding, Windows, lay_windows
 from tilepool.graph.pooling import reduce_bins
-from tilepool.pooling.chains import with_stencils
+from tilepool.pooling.chains import longest_rows_first, with_stencils
 from tilepool.pooling.entry import as_array, as_mask, long_windows, pooled, readable
 from tilepool.pooling.slopes import magnitude
 from tilepool.pooling.stencils import Regular, Stencil, tap_or_identity
@@ -93,7 +93,7 @@ def _lp_pool(windows: tuple[Windows, ...], p: float, x: Array, mask: Array | Non
             return extremes(MAX, sizes, None, stencils)
         on_cpu = any(stencil.on_cpu for stencil in stencils)
         joined = functools.partial(_joined, p, on_cpu)
-        return accumulate(sizes, stencils, functools.partial(_norms, p), joined)
+        return accumulate(sizes, longest_rows_first(stencils), functools.partial(_norms, p), joined)
 
     return narrowed(with_stencils(windows, x.shape, kernel), x.real)
 

@@ -18,7 +18,7 @@ from tilepool.geometry.shapes import Shape
 from tilepool.geometry.windows import Windows
 from tilepool.graph.calls import being_read
 from tilepool.graph.pooling import reduce_bins, reduce_taps
-from tilepool.pooling.chains import stencils_for
+from tilepool.pooling.chains import longest_rows_first, stencils_for
 from tilepool.pooling.entry import as_array, as_real
 from tilepool.pooling.stencils import Listed, Stencil
 from tilepool.pooling.totals import sums
@@ -94,8 +94,7 @@ def _adaptive_mean(counts: Counts, x: Array) -> Array:
     sizes = math.prod(along(axis, x.ndim, jnp.asarray(b - a, y.dtype)) for axis, a, b in bins)
 
     def in_stencils(on_cpu: bool) -> Array:
-        # A sum has no ties, so it can start with the axis that has the longest rows.
-        return sums(y, _adaptive_stencils(y.shape, counts, on_cpu)[::-1])
+        return sums(y, longest_rows_first(_adaptive_stencils(y.shape, counts, on_cpu)))
 
     total = _in_plain_bins(SUM, y, counts) if being_read.value else on_each_backend(in_stencils)
     return narrowed(total / sizes, x)

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from tilepool.arrays import SUM
+from tilepool.geometry.shapes import Shape
 from tilepool.geometry.windows import Windows
 from tilepool.pooling.chains import fold_together, folded_together, much_overlapping
 from tilepool.pooling.stencils import Regular, Stencil, guarded
+from tilepool.pooling.taps import reads_rows
 from tilepool.xla.fusion import apart, in_a_branch
 from tilepool.xla.linear import linear
 
@@ -76,10 +78,27 @@ def sums(x: Array, stencils: Sequence[Stencil], divisor: float = 1) -> Array:
     if fold_together(stencils, x.shape):
         in_one_pass = functools.partial(in_a_branch, functools.partial(folded_together, SUM))
         return divided(linear(in_one_pass, _share_in_turn, x, stencils))
-    if not any(stencil.is_joint for stencil in stencils):
+    if not (stencils and _ends_in_a_fold(stencils, x.shape)):
         return divided(accumulate(x, stencils, lambda s, x: linear(_add_up, _share, x, s), jnp.add))
-    # Each direction is then one kernel, which also divides.
-    (joint,) = stencils
-    forward = functools.partial(guarded, joint, lambda x: divided(_add_up(x, joint)))
-    backward = functools.partial(guarded, joint, lambda y: divided(_to_every_tap(y, joint)))
+    *others, last = stencils
+    # Each direction ends in one kernel, which also divides.
+    at_the_end = in_a_branch if others else functools.partial(guarded, last)
+    reduce = last.folded if last.on_cpu else last.reduce
+
+    def forward(x: Array) -> Array:
+        return at_the_end(lambda x: divided(reduce(x, SUM)), functools.reduce(_add_up, others, x))
+
+    def backward(y: Array) -> Array:
+        y = functools.reduce(_share, others, y)
+        return at_the_end(lambda y: divided(_to_every_tap(y, last)), y)
+
     return linear(forward, backward, x)
+
+
+def _ends_in_a_fold(stencils: Sequence[Stencil], shape: Shape) -> bool:
+    """A joint stencil does, and on a CPU a chain of short ones whose last reads long rows."""
+    *others, last = stencils
+    are_short = all(isinstance(s, Regular) and s.size <= _MOST_SPREAD for s in stencils)
+    return last.is_joint or bool(
+        others and are_short and last.on_cpu and reads_rows(shape, last.axes)
+    )

@@ -10,7 +10,12 @@ from jax import Array
 
 from tilepool.arrays import SUM, Index, Monoid, fold, widened
 from tilepool.graph.calls import being_read
-from tilepool.pooling.chains import fold_together, folded_together, much_overlapping
+from tilepool.pooling.chains import (
+    fold_together,
+    folded_together,
+    longest_rows_first,
+    much_overlapping,
+)
 from tilepool.pooling.searching import first_at, search
 from tilepool.pooling.stencils import Regular, Stencil, guarded
 from tilepool.xla.fusion import apart, in_a_branch
@@ -79,7 +84,7 @@ def _values(monoid: Monoid, x: Array, present: Array | None, stencils: Sequence[
     y = _in_native_floats(x, stencils)
     if fold_together(stencils, x.shape):
         return in_a_branch(functools.partial(folded_together, monoid), y, stencils).astype(x.dtype)
-    for stencil in stencils:
+    for stencil in longest_rows_first(stencils):
         y = guarded(stencil, functools.partial(stencil.reduce, monoid=monoid), y)
     return y.astype(x.dtype)
 
@@ -105,7 +110,8 @@ def _if_equal(stencil: Stencil, offsets: Array, tap: Array, values: Array) -> Ar
     has_room = offsets.dtype == jnp.int8 and values.dtype.itemsize >= 4
     if not (stencil.on_cpu and has_room) or being_read.value:  # Bit tricks have no derivative.
         return jnp.where(offsets == tap.astype(offsets.dtype), values, 0)
-    if stencil.overlaps and not stencil.is_joint and values.dtype.kind == "f":
+    is_one_axis, has_no_rows = stencil.overlaps and not stencil.is_joint, values.shape[-1] == 1
+    if (is_one_axis or has_no_rows) and values.dtype.kind == "f":
         return jnp.where(offsets.astype(values.dtype) == tap.astype(values.dtype), values, 0)
     bits = jnp.dtype(f"int{8 * values.dtype.itemsize}")
     equal = jnp.maximum(0, 1 - abs(offsets.astype(bits) - tap.astype(bits)))
