@@ -121,3 +121,8 @@ def test_wrapping_keeps_to_a_budget_that_holds_no_image(stitch, transform):
     x = jax.ShapeDtypeStruct((100, 100, 100, 2), np.float32)
     tiled = tp.tile_subnet(jnp.tanh, (12, 12, 12), stitch, memory="3MiB")
     assert working_memory(transform(tiled), x) <= 3 * 2**20
+
+
+def test_a_pad_mode_that_would_do_nothing_is_refused():
+    with pytest.raises(ValueError, match="pads no tile"):
+        tp.Concat(edge="crop", pad_mode="reflect")

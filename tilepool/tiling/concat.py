@@ -50,6 +50,11 @@ class Concat:
             object.__setattr__(self, "strides", arguments.integers("strides", self.strides))
         object.__setattr__(self, "edge", arguments.choice("edge", self.edge, ("pad", "crop")))
         object.__setattr__(self, "pad_mode", arguments.choice("pad_mode", self.pad_mode, PAD_MODES))
+        if self.edge == "crop" and self.pad_mode != "constant":
+            raise ValueError(
+                f'pad_mode="{self.pad_mode}" does nothing with edge="crop", which pads no tile.\n'
+                "Leave one of them out."
+            )
 
     def lay(self, subnet: Subnet, limits: Limits) -> Job:
         lengths, sizes = subnet.lengths, subnet.tile_shape
