@@ -6,7 +6,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 # Most of the suite's time is LLVM's. XLA's own passes, which decide results, still run.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+)
 jax.config.update("jax_num_cpu_devices", 4)
 # Tracing makes many objects that live long, which the collector would walk again and again.
 gc.set_threshold(200_000, 50, 50)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -11,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from tilepool.geometry.shapes import Shape
+from tilepool.geometry.shapes import Shape, static_size
 from tilepool.xla.internals import JaxprEqn, ShapedArray
 
 _Step = TypeVar("_Step")
@@ -43,7 +42,7 @@ class Value:
         shape = self.shape
         if shape and any(self.aval.sharding.spec):
             shape = self.aval.sharding.shard_shape(shape)
-        return math.prod(n for n in shape if isinstance(n, int))
+        return static_size(shape)
 
     @functools.cached_property
     def nbytes(self) -> int:

@@ -4,7 +4,6 @@ On a CPU, XLA starts every operation as early as it can, so an ensemble would ho
 of all its members at once.
 """
 
-import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
@@ -31,7 +30,7 @@ def earliest_first(nodes: Sequence[Node]) -> list[Node]:
         depths.update(dict.fromkeys(node.outputs, own))
         return own
 
-    return [node for _, _, node in sorted(zip(map(depth, nodes), itertools.count(), nodes))]
+    return sorted(nodes, key=depth)
 
 
 def in_turn(ops: Sequence[Op]) -> list[Op]:

@@ -18,7 +18,7 @@ from tilepool.geometry.clipping import (
     without_idle_steps,
 )
 from tilepool.geometry.link import ceil_div
-from tilepool.geometry.shapes import resized
+from tilepool.geometry.shapes import resized, static_size
 from tilepool.geometry.windows import Windows
 from tilepool.graph.calls import being_read
 from tilepool.loop.frames import Span, look_up
@@ -36,9 +36,7 @@ _MOST_TAPS_PER_ELEMENT = 16
 def _block_shape(shape: Sequence[Any], windows: Sequence[Windows], on_cpu: bool) -> list[int]:
     """Windows per block along each pooled axis. The last stays long, for vector instructions."""
     pooled = {w.axis for w in windows}
-    others = math.prod(
-        n for axis, n in enumerate(shape) if axis not in pooled and isinstance(n, int)
-    )
+    others = static_size(n for axis, n in enumerate(shape) if axis not in pooled)
     budget = _BLOCK_ON_CPU if on_cpu else _BLOCK
     room = budget // max(1, others * math.prod(w.size for w in windows))
     block = []

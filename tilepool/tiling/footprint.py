@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilepool.geometry.shapes import static_size
 from tilepool.graph.building import build_graph
 from tilepool.graph.nodes import Graph, Node, Value, needed_for
 from tilepool.graph.ordering import earliest_first
@@ -77,7 +78,7 @@ def _work_of_leaf(node: Node) -> float:
         return 2 * node.outputs[0].size * per_output / math.prod(params["lhs_dilation"])
     if node.name == "dot_general":
         lengths = (node.inputs[0].shape[dim] for dim in params["dimension_numbers"][0][0])
-        return 2 * node.outputs[0].size * math.prod(n for n in lengths if isinstance(n, int))
+        return 2 * node.outputs[0].size * static_size(lengths)
     if node.name == "banded":
         return 2 * node.outputs[0].size * len(params["call"].weights)
     if node.name == "pooling":

@@ -59,6 +59,7 @@ class StepBudget:
     def _memory(self, tiles: int, gradient: bool) -> int:
         return math.ceil(self._sums + tiles * self._tile[gradient])
 
+    @functools.cached_property
     def step_sizes(self) -> StepSizes:
         limits, given = self._limits, self._limits.tiles_per_step
         sizes = StepSizes.always(given) if given else default_steps(self._parts)
@@ -76,7 +77,7 @@ class StepBudget:
         """On the devices of a stream, or else on the default ones."""
         streaming = self._limits.streaming
         on_cpu = streaming.on_the_host if streaming else jax.default_backend() == "cpu"
-        return self._memory(self.step_sizes().on(on_cpu), self._limits.gradient)
+        return self._memory(self.step_sizes.on(on_cpu), self._limits.gradient)
 
     def _require_room(self, tiles: int, gradient: bool) -> None:
         needed = self._memory(tiles, gradient) / self._limits.share_for_steps
@@ -93,7 +94,7 @@ class StepBudget:
         limits = self._limits
         if limits.memory is None or limits.streamed:
             return results
-        tiles = max(self.step_sizes())
+        tiles = max(self.step_sizes)
         if self._memory(tiles, gradient=True) <= limits.memory:
             return results
 

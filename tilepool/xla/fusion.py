@@ -87,9 +87,8 @@ def after(earlier: Array, x: ArrayLike) -> Array:
 
 def _never_on_cpu(x: Array) -> Array:
     is_number = jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool
-    if (
-        may_be_sharded(jax.typeof(x)) or 0 in x.shape or not is_number
-    ):  # Devices would have to talk.
+    devices_would_talk = may_be_sharded(jax.typeof(x))
+    if devices_would_talk or 0 in x.shape or not is_number:
         return jnp.bool_(False)
     first = x[(0,) * x.ndim].real.astype(np.float32)
     return (first > 1) & (first < 0)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from tilepool.arrays import in_whole_bytes, index_dtype, narrowed, widened
 from tilepool.geometry import arguments
@@ -125,9 +125,8 @@ def _roi_align(
 def _roi_pool(layout: _Layout, x: Array, boxes: Array, images: Array | None) -> Array:
     kernel = functools.partial(bin_maxima, tuple(x.shape[a] for a in layout.axes), layout.bins)
     # Floats are widened for the sums of their gradient.
-    is_float = jnp.issubdtype(x.dtype, jnp.floating)
-    values = widened(x) if is_float else x.astype(np.uint8) if x.dtype == bool else x
-    return _in_boxes(kernel, layout, in_whole_bytes(values), boxes, images).astype(x.dtype)
+    values = widened(x) if jnp.issubdtype(x.dtype, jnp.floating) else in_whole_bytes(x)
+    return _in_boxes(kernel, layout, values, boxes, images).astype(x.dtype)
 
 
 def _in_boxes(
@@ -135,10 +134,7 @@ def _in_boxes(
 ) -> Array:
     """`kernel(rows, images, corners)`, with its result in the layout of `x`."""
     on_rows = functools.partial(_on_rows, kernel, layout)
-    if (
-        not jax.typeof(x).sharding.mesh.explicit_axes
-        + jax.typeof(boxes).sharding.mesh.explicit_axes
-    ):
+    if not any(jax.typeof(array).sharding.mesh.explicit_axes for array in (x, boxes)):
         return on_rows(x, boxes, images)
     # A box may read any shard, so the compiler has to work out what travels.
     spec = [
@@ -166,18 +162,20 @@ def _on_rows(
     corners = widened(lax.stop_gradient(boxes))
     corners = corners.astype(np.promote_types(corners.dtype, np.finfo(widened(x).dtype).dtype))
     corners = corners * np.array([[layout.scales]], corners.dtype)
-    is_signed, batch = jnp.issubdtype(images.dtype, jnp.signedinteger), x.shape[0]
-    images = jnp.broadcast_to(images.astype(index_dtype(rows.shape[0])), shape[:1])
-    is_valid = (
-        jnp.isfinite(corners).all((1, 2))
-        & (images >= (-batch if is_signed else 0))
-        & (images < batch)
-    )
+    images, exists = _wrapped(images, x.shape[0], index_dtype(rows.shape[0]))
+    is_valid = jnp.isfinite(corners).all((1, 2)) & jnp.broadcast_to(exists, shape[:1])
     corners = jnp.where(is_valid[:, None, None], corners, 0)
-    y = kernel(*_varying_alike(rows, images % batch, corners))
+    y = kernel(*_varying_alike(rows, jnp.broadcast_to(images, shape[:1]), corners))
     invalid = np.array(np.nan if jnp.issubdtype(y.dtype, jnp.inexact) else 0, y.dtype)
     y = jnp.where(is_valid[:, None, None], y, invalid)
     return jnp.moveaxis(y.reshape(shape), leading, axes)
+
+
+def _wrapped(images: Array, batch: int, dtype: DTypeLike) -> tuple[Array, Array]:
+    """Places in the batch, counted from its start, and which of them exist."""
+    least = -batch if jnp.issubdtype(images.dtype, jnp.signedinteger) else 0
+    images = images.astype(dtype)
+    return images % batch, (images >= least) & (images < batch)
 
 
 def _varying_alike(*arrays: Array) -> list[Array]:

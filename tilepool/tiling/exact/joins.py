@@ -11,7 +11,7 @@ from tilepool.xla.fusion import stored
 
 def with_joins_stored(graph: Graph) -> Graph:
     """A join is made cheaply of several images and has several users, as a residual sum has."""
-    users = collections.Counter(value for node in graph.nodes for value in set(node.inputs))
+    users = _users(graph)
     terms: dict[Value, frozenset[Value]] = {}  # What a fusion would compute each value from.
     nodes = []
     for node in graph.nodes:
@@ -33,7 +33,7 @@ def with_joins_stored(graph: Graph) -> Graph:
 
 def with_rounded_values_stored(graph: Graph) -> Graph:
     """Computed twice, a coordinate may get the index of 8.9999994 and the weight of 9."""
-    users = collections.Counter(value for node in graph.nodes for value in set(node.inputs))
+    users = _users(graph)
     rounded = {node.inputs[0] for node in graph.nodes if _rounds(node)}
     nodes = []
     for node in graph.nodes:
@@ -42,6 +42,10 @@ def with_rounded_values_stored(graph: Graph) -> Graph:
         if is_computed and node.outputs[0] in rounded and users[node.outputs[0]] > 1:
             nodes.append(_storing(node))
     return graph._replace(nodes=nodes)
+
+
+def _users(graph: Graph) -> collections.Counter[Value]:
+    return collections.Counter(value for node in graph.nodes for value in set(node.inputs))
 
 
 def _rounds(node: Node) -> bool:
