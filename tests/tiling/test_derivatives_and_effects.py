@@ -245,3 +245,20 @@ def test_tiles_with_a_callback_can_be_mapped():
 
     x = noise(2, 128, 128)
     assert_close(jax.jit(jax.vmap(tp.tile_subnet(net, (32, 32), tp.Concat())))(x), -x)
+
+
+@pytest.mark.parametrize("first", [lambda x: x, lambda x: tp.max_pool(x, (3,), 1, "SAME")])
+def test_a_square_does_not_overflow_in_the_slack_of_float16(first):
+    def filtered(x, w):
+        return jax.lax.conv(x.mT, w, (1,), "SAME").mT
+
+    def net(x, w):
+        return filtered((first(x) - dark) ** 2 / 100, w) + filtered(filtered(x / 1000, w), w)
+
+    dark = (1000 + noise(1, 3000, 1)).astype(np.float16)
+    x, w = dark + 1, np.full((1, 1, 3), 0.01, np.float16)
+    tiled, untiled = (
+        jax.jit(jax.grad(lambda w, fn=fn: fn(x, w).mean()))(w)
+        for fn in (tp.tile_subnet(net, (800,)), net)
+    )
+    assert_close(tiled, untiled, 1e-2)

@@ -273,3 +273,25 @@ def test_a_deep_net_keeps_its_windows_and_so_repeats_its_kernels():
     assert_tiles_exactly(net, x, (1100,))
     text = jax.jit(tp.tile_subnet(net, (1100,))).lower(x).as_text()
     assert 0 < len(set(re.findall(r"stablehlo.convolution.*-> (.*)", text))) <= 2
+
+
+def test_a_kept_window_is_not_padded_for_what_does_not_come_from_the_image():
+    def net(x):
+        keys, gain = jax.random.split(jax.random.key(0), 3000), 2 + noise(1, 3000, 1) ** 2
+        keys = jax.vmap(jax.random.fold_in)(keys, (convolve(x)[0, :, 0] > 0).astype(int))
+        return convolve(jnp.tanh(x * gain)) + convolve(
+            jax.vmap(jax.random.uniform)(keys)[None, :, None]
+        )
+
+    x = noise(1, 3000, 1)
+    assert_tiles_exactly(net, x, (800,))
+
+
+def test_a_mask_is_dilated_by_a_convolution_of_booleans():
+    def dilated(mask):
+        layout = "NDHWC", "DHWIO", "NDHWC"
+        kernel = np.ones((3, 3, 3, 1, 1), bool)
+        return jax.lax.conv_general_dilated(mask, kernel, (1, 1, 1), "SAME", None, None, layout)
+
+    mask = noise(1, 8, 8, 8, 1) > 2
+    assert_close(tp.tile_subnet(dilated, (4, 8, 8))(mask), dilated(mask), 0)

@@ -9,6 +9,8 @@ operands there, and gives zeros.
 import dataclasses
 from collections.abc import Sequence
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from tilepool.graph.nodes import Node, Value
@@ -17,19 +19,27 @@ from tilepool.locality.patches import Place
 from tilepool.locality.rules import Site
 
 _HARMLESS = 0.5
-_LAYOUT = "broadcast_in_dim concatenate iota reshape rev slice squeeze stack transpose unstack"
+_LAYOUT = {"broadcast_in_dim", "concatenate", "iota", "reshape", "rev", "slice", "squeeze"}
+_LAYOUT |= {"stack", "transpose", "unstack"}
 _SUMS = "banded conv_general_dilated cumsum dot_general reduce_sum reduce_window_sum"
-_TAME = {*TAME, *_LAYOUT.split(), *_SUMS.split(), "reduce_max", "reduce_min"}
+_TAME = {*TAME, *_LAYOUT, *_SUMS.split(), "reduce_max", "reduce_min"}
 
 
 def is_tame(site: Site) -> bool:
     node = site.node
+    if any(map(_overflows_easily, node.outputs)):
+        return node.name in _LAYOUT
     return (
         node.name in _TAME
         or not any(value.inexact for value in node.outputs)
         or (node.name == "integer_pow" and node.params["y"] >= 0)
         or (node.name == "div" and not any(site.operands[1].needs))
     )
+
+
+def _overflows_easily(value: Value) -> bool:
+    """In float16, the square of 256 is already infinite."""
+    return value.inexact and jnp.finfo(value.dtype).maxexp < np.finfo(np.float32).maxexp
 
 
 def may_let_nan_through(node: Node) -> bool:

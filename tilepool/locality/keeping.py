@@ -24,11 +24,10 @@ def keep_windows(needs: AxisNeeds, nodes: Sequence[Node], makers: Mapping[Value,
             continue
         asked = {i: own for i, own in demand.asked.items() if own}
         held = {i: needs.held[makers.get(node.inputs[i], node.inputs[i])] for i in asked}
-        offers = [held[i][own] for i, own in asked.items() if node.inputs[i].from_image]
-        window = _narrowest(offers, need)
-        if window is None or window.size > (1 + _MOST_SLACK) * need.window.size:
-            window = demand.computed.window
-        if not need.window.size < window.size <= (1 + _MOST_SLACK) * need.window.size:
+        sources = [held[i][own] for i, own in asked.items()]
+        window = _shared_window([source.window for source in sources if source], need)
+        window = window or _shared_window([demand.computed.window], need)
+        if window is None:
             continue
         operands = {i: own.within(window) for i, own in asked.items()}
         for i, own in operands.items():
@@ -52,6 +51,12 @@ def _runs_in_any_window(need: Need, demand: Demand) -> bool:
     )
 
 
-def _narrowest(offers: Sequence[Need | None], need: Need) -> Window | None:
-    windows = [own.window for own in offers if own and own.track.length == need.track.length]
-    return min(windows, key=lambda window: window.size, default=None)
+def _shared_window(windows: Sequence[Window], need: Need) -> Window | None:
+    """The one that lies inside all the others, if it is just a little longer than is needed."""
+    if any(window.track.length != need.track.length for window in windows):
+        return None
+    inner = min(windows, key=lambda window: window.size)
+    offsets = ((inner.starts - outer.starts, outer.size - inner.size) for outer in windows)
+    is_inside = all(((offset >= 0) & (offset <= room)).all() for offset, room in offsets)
+    is_near = need.window.size < inner.size <= (1 + _MOST_SLACK) * need.window.size
+    return inner if is_inside and is_near else None

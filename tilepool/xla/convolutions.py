@@ -118,7 +118,8 @@ def _plane_by_plane(image: Array, kernel: Array, params: Mapping[str, Any]) -> A
     planes = lax.gather(
         image, sources, numbers, resized(image.shape, [1], [1]), mode="promise_in_bounds"
     )
-    planes = lax.collapse(jnp.where(exists[None, :, None, None, :, None], planes, 0), -2)
+    planes = jnp.where(exists[None, :, None, None, :, None], planes, np.zeros((), image.dtype))
+    planes = lax.collapse(planes, -2)
     flat = {**params, **{name: params[name][1:] for name in per_axis}, "out_sharding": None}
     result = _convolved(
         lax.collapse(planes, 0, 2), lax.collapse(jnp.moveaxis(kernel, 0, 2), 2, 4), flat
