@@ -20,7 +20,7 @@ test: $(VENV)/test.installed
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 thorough: $(VENV)/test.installed
-	$(BIN)/pytest -n auto --maxprocesses 8 -m hypothesis --hypothesis-profile=thorough
+	XLA_FLAGS= $(BIN)/pytest -n auto --maxprocesses 8 -m hypothesis --hypothesis-profile=thorough
 
 peers: $(VENV)/test.installed $(VENV)/peers.installed $(MODELS_VENV)/models.installed
 	$(BIN)/pytest -n auto --maxprocesses 8 tests/peers

@@ -5,11 +5,16 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-# Most of the suite's time is LLVM's. XLA's own passes, which decide results, still run.
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+# Half of the suite's time is code generation. XLA's own passes, which decide results, still run,
+# and `make thorough` sets these back.
+QUICK_CODE = (
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
 )
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_CODE))
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 # Tracing makes many objects that live long, which the collector would walk again and again.
 gc.set_threshold(200_000, 50, 50)
 
@@ -29,6 +34,11 @@ def pytest_configure(config):
     """Workers, and later runs, take over what has been compiled. `--cache-clear` forgets it."""
     jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("xla")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_sessionfinish():
+    """Or pytest and Python would search all of JAX's caches for garbage, several times over."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
+import functools
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import tilepool as tp
@@ -33,9 +34,11 @@ def mesh_of(kind, **sizes):
 
 
 def collectives(fn, *args):
-    return set(
-        re.findall(f" ({COLLECTIVES})(?:-start)?\\(", jax.jit(fn).lower(*args).compile().as_text())
-    )
+    return collectives_in(jax.jit(fn).lower(*args).compile())
+
+
+def collectives_in(program):
+    return set(re.findall(f" ({COLLECTIVES})(?:-start)?\\(", program.as_text()))
 
 
 def net(x, w):
@@ -47,13 +50,18 @@ def normalised(x, w):
     return convolve(y - y.mean((1, 2), keepdims=True)), y.max((1, 2))
 
 
+@functools.cache
+def on_one_device(stitch, height):
+    tiled = tp.tile_subnet(net, (12, 14), STITCHES[stitch])
+    return jax.device_get(value_and_pullback(tiled, noise(1, height, 20, 2), noise(2, 2)))
+
+
 @pytest.mark.parametrize(
     ("kind", "height"), [("explicit", 56), ("automatic", 56), ("explicit", 45)]
 )
 @pytest.mark.parametrize("stitch", STITCHES)
 def test_split_images_equal_whole_ones_and_stay_split(kind, height, stitch):
-    x, w = noise(1, height, 20, 2), noise(2, 2)
-    expected = value_and_pullback(tp.tile_subnet(net, (12, 14), STITCHES[stitch]), x, w)
+    x, w, expected = noise(1, height, 20, 2), noise(2, 2), on_one_device(stitch, height)
     tiled = tp.tile_subnet(net, (12, 14), STITCHES[stitch], mesh_axis="rows")
     with jax.set_mesh(mesh_of(kind, rows=4)):
         if height % 4 == 0:
@@ -66,14 +74,14 @@ def test_split_images_equal_whole_ones_and_stay_split(kind, height, stitch):
     assert actual[0].addressable_shards[0].data.shape[1] == (7 if height == 56 else 23)
 
 
+def both_ways(fn, *args):
+    y, pullback = jax.vjp(fn, *args)
+    return y, pullback(jax.tree.map(lambda v: jnp.zeros_like(v) + noise(*v.shape, seed=7), y))
+
+
 def pulled_back(fn, *args):
     """`value_and_pullback` for explicit meshes, where a cotangent needs its output's sharding."""
-
-    def both(*args):
-        y, pullback = jax.vjp(fn, *args)
-        return y, pullback(jax.tree.map(lambda v: jnp.zeros_like(v) + noise(*v.shape, seed=7), y))
-
-    return jax.jit(both)(*args)
+    return jax.jit(functools.partial(both_ways, fn))(*args)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -190,13 +198,13 @@ BATCH_WISE = {
 def test_a_sharded_batch_needs_no_communication(name):
     fn, x = BATCH_WISE[name], noise(4, 17, 20, 2)
     expected = value_and_pullback(fn, x)
-    for kind in KINDS:
-        mesh = mesh_of(kind, batch=4)
-        sharded = jax.device_put(x, NamedSharding(mesh, P("batch")))
-        with jax.set_mesh(mesh):
-            assert not collectives(fn, sharded)
-            if kind == "explicit":
-                assert_close(pulled_back(fn, sharded), expected)
+    with jax.set_mesh(mesh_of("automatic", batch=4)):
+        assert not collectives(fn, jax.device_put(x, P("batch")))
+    with jax.set_mesh(mesh_of("explicit", batch=4)):
+        x = jax.device_put(x, P("batch"))
+        program = jax.jit(functools.partial(both_ways, fn)).lower(x).compile()
+        assert not collectives_in(program)
+        assert_close(program(x), expected)
 
 
 @pytest.mark.parametrize("name", BATCH_WISE)
