@@ -22,7 +22,7 @@ from benchmarks.harness import (
     race,
 )
 
-SEED = 314
+SEED = 1729
 
 
 class Case(NamedTuple):
@@ -188,7 +188,7 @@ def unseen():
     rows = compare(f"Shapes drawn from seed {SEED}", fresh(12, SEED))
     summarise("Drawn shapes", rows)
     summarise(
-        "Drawn CNN shapes", compare(f"CNN shapes drawn from seed {SEED}", fresh_cnn(12, SEED))
+        "Drawn CNN shapes", compare(f"CNN shapes drawn from seed {SEED}", fresh_cnn(24, SEED))
     )
 
 
