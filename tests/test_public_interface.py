@@ -75,14 +75,11 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("name", CALLS)
-def test_functions_and_gradients_lower_for_accelerators_without_the_cpus_workarounds(
-    name, platform
-):
+def test_functions_and_gradients_lower_for_accelerators_without_the_cpus_workarounds(name):
     both = jax.jit(jax.value_and_grad(lambda x: (CALLS[name](x) ** 2).sum()))
     x = jax.ShapeDtypeStruct((2, 14, 18, 3), np.float32)
-    module = jax.export.export(both, platforms=[platform])(x).mlir_module()
+    module = jax.export.export(both, platforms=["cuda", "tpu"])(x).mlir_module()
     # The predicate of a branch that is always taken.
     assert not re.search(r"optimization_barrier %\S+ : tensor<i1>", module)
 

@@ -64,12 +64,13 @@ def test_split_images_equal_whole_ones_and_stay_split(kind, height, stitch):
     x, w, expected = noise(1, height, 20, 2), noise(2, 2), on_one_device(stitch, height)
     tiled = tp.tile_subnet(net, (12, 14), STITCHES[stitch], mesh_axis="rows")
     with jax.set_mesh(mesh_of(kind, rows=4)):
-        if height % 4 == 0:
-            x = jax.device_put(x, P(None, "rows"))
-            assert collectives(tiled, x, w) == {"collective-permute"}
-        actual = (
-            value_and_pullback(tiled, x, w) if kind == "automatic" else pulled_back(tiled, x, w)
-        )
+        x = jax.device_put(x, P(None, "rows")) if height % 4 == 0 else x
+        program = jax.jit(functools.partial(both_ways, tiled)).lower(x, w).compile()
+        actual = program(x, w)
+    if height % 4 == 0:  # Halos go to the neighbours, and only the weight's gradient to all.
+        assert collectives_in(program) == {"collective-permute", "all-reduce"}
+        summed = " ".join(re.findall(r"= (.*) all-reduce(?:-start)?\(", program.as_text()))
+        assert set(re.findall(r"\w+\[.*?\]", summed)) == {"f32[2,2]"}
     assert_close(actual, expected)
     assert actual[0].addressable_shards[0].data.shape[1] == (7 if height == 56 else 23)
 
