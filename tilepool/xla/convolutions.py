@@ -108,23 +108,26 @@ def _plane_by_plane(image: Array, kernel: Array, params: Mapping[str, Any]) -> A
     The planes become a batch, and the taps across them become channels.
     """
     per_axis = "padding", "lhs_dilation", "rhs_dilation", "window_strides"
-    (low, high), spacing, dilation, stride = (params[name][0] for name in per_axis)
-    last, taps = (image.shape[1] - 1) * spacing, np.arange(len(kernel)) * dilation
-    read = np.arange(-low, last + high + 1 - taps[-1], stride)[:, None] + taps
-    exists = (read >= 0) & (read <= last) & (read % spacing == 0)
-    # One gather, where slices would each be a copy before they are joined.
-    numbers = lax.GatherDimensionNumbers((0, 2, 3, 5), (1,), (1,))
-    sources = (read.clip(0, last) // spacing).astype(np.int32)[..., None]
-    planes = lax.gather(
-        image, sources, numbers, resized(image.shape, [1], [1]), mode="promise_in_bounds"
-    )
-    planes = jnp.where(exists[None, :, None, None, :, None], planes, np.zeros((), image.dtype))
-    planes = lax.collapse(planes, -2)
+    planes = _planes_side_by_side(image, len(kernel), *(params[name][0] for name in per_axis))
     flat = {**params, **{name: params[name][1:] for name in per_axis}, "out_sharding": None}
-    result = _convolved(
-        lax.collapse(planes, 0, 2), lax.collapse(jnp.moveaxis(kernel, 0, 2), 2, 4), flat
-    )
+    kernel = lax.collapse(jnp.moveaxis(kernel, 0, 2), 2, 4)
+    result = _convolved(lax.collapse(planes, 0, 2), kernel, flat)
     return result.reshape(*planes.shape[:2], *result.shape[1:])
+
+
+def _planes_side_by_side(
+    image: Array, size: int, padding: tuple[int, int], spacing: int, dilation: int, stride: int
+) -> Array:
+    """In one gather, where slices would each be a copy before they are joined."""
+    last, taps = (image.shape[1] - 1) * spacing, np.arange(size) * dilation
+    read = np.arange(-padding[0], last + padding[1] + 1 - taps[-1], stride)[:, None] + taps
+    exists = (read >= 0) & (read <= last) & (read % spacing == 0)
+    sources = (read.clip(0, last) // spacing).astype(np.int32)[..., None]
+    numbers = lax.GatherDimensionNumbers((0, 2, 3, 5), (1,), (1,))
+    one_plane = resized(image.shape, [1], [1])
+    planes = lax.gather(image, sources, numbers, one_plane, mode="promise_in_bounds")
+    planes = jnp.where(exists[None, :, None, None, :, None], planes, np.zeros((), image.dtype))
+    return lax.collapse(planes, -2)
 
 
 def weight_gradient_copies(taps: Sequence[int], strides: Sequence[int]) -> tuple[float, float]:

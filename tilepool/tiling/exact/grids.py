@@ -161,9 +161,8 @@ class Grids:
             at_once = self.limits.steps_waiting * (self.limits.tiles_per_step or 1)
             other += at_once * self._footprint.at_the_ends(held, whole)
         per_tile = _WORK_PER_TILE_OF_A_STORE if self.limits.from_stores else _WORK_PER_TILE
-        cost = (work * (1 + self._cost_of_rows(counts[-1])) + tiles * per_tile) * self._waste(
-            counts
-        )
+        in_short_rows = work * (1 + self._cost_of_rows(counts[-1]))
+        cost = (in_short_rows + tiles * per_tile) * self._waste(counts)
         return Estimate(counts, work, cost, memory, other)
 
     def _cost_of_rows(self, count: int) -> float:
