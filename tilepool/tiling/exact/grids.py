@@ -174,6 +174,8 @@ class Grids:
     @functools.cached_property
     def _thin_share(self) -> float:
         """Of the work, what is in convolutions with few weights."""
+        if self.limits.from_stores:  # Wide tiles would read more chunks, and follow a mask less.
+            return 0
         nodes = primal_leaves(self.stage.nodes)
         convolutions = (node for node in nodes if node.name == "conv_general_dilated")
         thin = (node for node in convolutions if node.inputs[1].size < _FEW_WEIGHTS)
