@@ -18,6 +18,7 @@ from tilepool.geometry.shapes import resized
 from tilepool.xla.fusion import in_a_branch
 from tilepool.xla.internals import ClosedJaxpr, JaxprEqn, Primitive, lower_as
 from tilepool.xla.jaxprs import has_equation, inner_jaxprs, is_jaxpr, opened
+from tilepool.xla.long_rows import in_long_rows
 
 _MOST_COPIES = 13  # Of an activation, to lay its taps side by side. A 7 x 7 stem needs 49 / 4.
 _MOST_PLANE_COPIES = 5
@@ -46,7 +47,9 @@ def _channels_last(
 def _fastest(taps: Sequence[int], params: Mapping[str, Any]) -> Callable[..., Array]:
     if _fills_blocks(taps, params):
         return _block_by_block
-    return _plane_by_plane if _plane_copies(taps, params) else _convolved
+    if _plane_copies(taps, params):
+        return _plane_by_plane
+    return _as_one_plane if len(taps) == 2 else _convolved
 
 
 def forward_copies(taps: Sequence[int], params: Mapping[str, Any]) -> tuple[float, float]:
@@ -111,7 +114,17 @@ def _plane_by_plane(image: Array, kernel: Array, params: Mapping[str, Any]) -> A
     planes = _planes_side_by_side(image, len(kernel), *(params[name][0] for name in per_axis))
     flat = {**params, **{name: params[name][1:] for name in per_axis}, "out_sharding": None}
     kernel = lax.collapse(jnp.moveaxis(kernel, 0, 2), 2, 4)
-    result = _convolved(lax.collapse(planes, 0, 2), kernel, flat)
+    return _each_plane(planes, kernel, flat)
+
+
+def _as_one_plane(image: Array, kernel: Array, params: Mapping[str, Any]) -> Array:
+    return _each_plane(image[:, None], kernel, params)[:, 0]
+
+
+def _each_plane(planes: Array, kernel: Array, params: Mapping[str, Any]) -> Array:
+    if (result := in_long_rows(_convolved, planes, kernel, params)) is not None:
+        return result
+    result = _convolved(lax.collapse(planes, 0, 2), kernel, params)
     return result.reshape(*planes.shape[:2], *result.shape[1:])
 
 

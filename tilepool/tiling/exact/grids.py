@@ -14,7 +14,7 @@ from tilepool.graph.nodes import Node, Value
 from tilepool.locality.families.reductions import REDUCERS
 from tilepool.locality.needs import AxisNeeds, Source
 from tilepool.tiling.exact.stage import Division, Stage
-from tilepool.tiling.footprint import Footprint, primal_leaves, work_of
+from tilepool.tiling.footprint import Footprint, primal_leaves
 from tilepool.tiling.limits import Limits
 
 _GROWTH = 1.12  # From one count of tiles to the next that is tried.
@@ -22,8 +22,6 @@ _GROWTH = 1.12  # From one count of tiles to the next that is tried.
 _WORK_PER_TILE = 2e5
 _WORK_PER_TILE_OF_A_STORE = 4e6
 _POSITIONS_PER_ROW = 16
-# A convolution with few weights needs longer rows, or a CPU may give it only one thread.
-_FEW_WEIGHTS, _POSITIONS_PER_THIN_ROW, _MOST_COST_OF_THIN_ROWS = 10_000, 128, 0.3
 _ELEMENTS_OF_PARTIAL_SUMS = 2**18
 _COPIES_ON_A_MESH = 4  # To piece a window together from a shard and its two margins.
 
@@ -161,25 +159,11 @@ class Grids:
             at_once = self.limits.steps_waiting * (self.limits.tiles_per_step or 1)
             other += at_once * self._footprint.at_the_ends(held, whole)
         per_tile = _WORK_PER_TILE_OF_A_STORE if self.limits.from_stores else _WORK_PER_TILE
-        in_short_rows = work * (1 + self._cost_of_rows(counts[-1]))
+        # Short rows make kernels slow, so of two equal grids the one that cuts the front wins.
+        cuts = (counts[-1] - 1) / self.stage.outline.axes[-1].length
+        in_short_rows = work * (1 + _POSITIONS_PER_ROW * cuts)
         cost = (in_short_rows + tiles * per_tile) * self._waste(counts)
         return Estimate(counts, work, cost, memory, other)
-
-    def _cost_of_rows(self, count: int) -> float:
-        """Short rows make kernels slow, so of two equal grids the one that cuts the front wins."""
-        cuts = (count - 1) / self.stage.outline.axes[-1].length
-        if_thin = min(_POSITIONS_PER_THIN_ROW * cuts, _MOST_COST_OF_THIN_ROWS)
-        return _POSITIONS_PER_ROW * cuts + self._thin_share * if_thin
-
-    @functools.cached_property
-    def _thin_share(self) -> float:
-        """Of the work, what is in convolutions with few weights."""
-        if self.limits.from_stores:  # Wide tiles would read more chunks, and follow a mask less.
-            return 0
-        nodes = primal_leaves(self.stage.nodes)
-        convolutions = (node for node in nodes if node.name == "conv_general_dilated")
-        thin = (node for node in convolutions if node.inputs[1].size < _FEW_WEIGHTS)
-        return sum(map(work_of, thin)) / max(1, self._footprint.work.sum())
 
     def _waste(self, counts: Sequence[int]) -> float:
         """Large tiles leave a stream's devices idle, and cover much that its mask leaves out."""
