@@ -24,9 +24,7 @@ def keep_windows(needs: AxisNeeds, nodes: Sequence[Node], makers: Mapping[Value,
             continue
         asked = {i: own for i, own in demand.asked.items() if own}
         held = {i: needs.held[makers.get(node.inputs[i], node.inputs[i])] for i in asked}
-        sources = [held[i][own] for i, own in asked.items()]
-        window = _shared_window([source.window for source in sources if source], need)
-        window = window or _shared_window([demand.computed.window], need)
+        window = _window_to_keep([held[i][own] for i, own in asked.items()], demand.computed, need)
         if window is None:
             continue
         operands = {i: own.within(window) for i, own in asked.items()}
@@ -37,6 +35,12 @@ def keep_windows(needs: AxisNeeds, nodes: Sequence[Node], makers: Mapping[Value,
         needs.demands[node] = {
             wide: Demand(demand.computed.within(window), demand.asked | operands)
         }
+
+
+def _window_to_keep(operands: Sequence[Need | None], computed: Need, need: Need) -> Window | None:
+    """The one in which the operands are held, or else the one in which the node computes."""
+    held = [operand.window for operand in operands if operand]
+    return _shared_window(held, need) or _shared_window([computed.window], need)
 
 
 def _runs_in_any_window(need: Need, demand: Demand) -> bool:
