@@ -30,6 +30,17 @@ def test_whole_rows_give_what_a_plain_loop_does(name, sizes, strides, padding, r
     assert_equals_a_plain_loop(name, (2, 6, 7, 32), geometry, seed)
 
 
+@pytest.mark.parametrize("name", ["max", "min"])
+@pytest.mark.parametrize("padding", [0, 1])
+def test_only_a_nan_gives_one_among_infinities_and_values_whose_squares_overflow(name, padding):
+    values, odds = [np.nan, np.inf, -np.inf, 3e38, -3e38, -1], [0.02, 0.1, 0.1, 0.1, 0.1, 0.58]
+    x = np.random.default_rng(0).choice(values, (1, 7, 6, 32), p=odds).astype(np.float32)
+    padded = np.pad(x, [(0, 0), *[(padding, padding)] * 2, (0, 0)], "edge")
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))[:, ::2, ::2]
+    y = getattr(tp, f"{name}_pool")(x, (3, 3), 2, padding)
+    np.testing.assert_array_equal(y, getattr(np, name)(windows, (-2, -1)))
+
+
 @pytest.mark.usefixtures("default_branches")
 class TestOnAnAccelerator:
     @few

@@ -67,9 +67,9 @@ def _in_one_pass(
         starts.append(np.zeros((), labels.dtype))
 
     def better(best: Sequence[Array], tap: Sequence[Array]) -> list[Array]:
-        wins = (tap[0] >= best[0] if monoid == MAX else tap[0] <= best[0]) | (tap[0] != tap[0])
-        wins = wins if present is None else wins & (tap[1] != nobody)
-        return [lax.select(wins, *pair) for pair in zip(tap, best, strict=True)]
+        loses = ~(tap[0] >= best[0] if monoid == MAX else tap[0] <= best[0]) & (tap[0] == tap[0])
+        loses = loses if present is None else loses | (tap[1] == nobody)
+        return [lax.select(loses, *pair) for pair in zip(best, tap, strict=True)]
 
     return Found(*lax.reduce(operands, starts, better, (x.ndim,)))
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tilepool.arrays import SUM, Index, Monoid, along, fold, take
+from tilepool.arrays import MAX, SUM, Index, Monoid, along, fold, take
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
 from tilepool.pooling.spreading import Term, spread_evenly, tap_dtype
@@ -36,6 +36,14 @@ class AllTaps(NamedTuple):
 def _held_taps(starts: Array, stops: Array | int, dilation: int, taps: np.ndarray) -> Array:
     first, stop = (ceil_div(end - starts, dilation)[:, None] for end in (0, stops))
     return jnp.clip(taps[None], first, stop - 1)
+
+
+def _extreme_of(monoid: Monoid, taps: Sequence[Array]) -> Array:
+    """In two of a CPU's instructions for each tap, where `lax.max` takes five to keep a NaN."""
+    beats = lax.gt if monoid == MAX else lax.lt
+    extreme = functools.reduce(lambda best, tap: lax.select(beats(tap, best), tap, best), taps)
+    squares = functools.reduce(lax.add, map(lax.square, taps))  # NaN only if a tap is.
+    return lax.select(squares == squares, extreme, squares)
 
 
 @jax.tree_util.register_static
@@ -65,16 +73,18 @@ class Regular:
         rest = number
         for w in reversed(self.windows):
             rest, taps[w] = divmod(rest, w.size)
+        padded = list(taps)
         if isinstance(number, int):
-            is_inside = all(padding_read(w, tap) == (0, 0) for w, tap in taps.items())
+            padded = [w for w, tap in taps.items() if padding_read(w, tap) != (0, 0)]
             # On a CPU, a clamped gather fuses better than slices of a padded array.
             is_mixed = self.is_joint and self.overlaps and not all(w.complete for w in self.windows)
-            if not self.on_cpu or (is_inside and not is_mixed):
-                return strided(x, taps), is_inside or strided(jnp.ones_like(x, bool), taps)
+            if not (self.on_cpu and (padded or is_mixed)):
+                return strided(x, taps), not padded or strided(jnp.ones_like(x, bool), taps)
         positions = {w: w.starts(jnp.arange(w.count)) + t * w.dilation for w, t in taps.items()}
-        masks = (along(w.axis, x.ndim, (p >= 0) & (p < w.length)) for w, p in positions.items())
         values = gathered(x, {w.axis: own for w, own in positions.items()}, self.on_cpu)
-        return values, functools.reduce(jnp.logical_and, masks)
+        inside = ((w, (positions[w] >= 0) & (positions[w] < w.length)) for w in padded)
+        masks = [along(w.axis, x.ndim, mask) for w, mask in inside]
+        return values, not masks or functools.reduce(jnp.logical_and, masks)
 
     @property
     def axes(self) -> list[int]:
@@ -99,6 +109,9 @@ class Regular:
             return self._reduce_window(x, monoid, monoid.combine)
         if not self.is_joint:
             return self._reduce_window(x, monoid, monoid.spelled_out)
+        if monoid != SUM and x.dtype in (np.float32, np.float64):
+            # A tap in the padding repeats one of its own window, which an extreme does not mind.
+            return _extreme_of(monoid, [self.tap(x, number)[0] for number in range(self.size)])
         return self.folded(x, monoid)
 
     def folded(self, x: Array, monoid: Monoid) -> Array:
@@ -125,16 +138,17 @@ class Regular:
         """For windows with no dilation. Each input gathers the rows of the windows over it."""
         rank, terms = per_window[0].ndim, []
         for lags in itertools.product(*(range(ceil_div(w.extent, w.stride)) for w in self.windows)):
-            number, held, chosen = jnp.int32(0), jnp.bool_(True), {}
+            number, weight, chosen = jnp.int32(0), self.size, {}
             for w, lag in zip(self.windows, lags, strict=True):
-                positions = jnp.arange(w.length, dtype=jnp.int32) - w.start
-                window = chosen[w.axis] = positions // w.stride - lag
-                tap = positions - window * w.stride
+                # As tables. In the kernel, this arithmetic would cost more than a short row does.
+                positions = np.arange(w.length, dtype=np.int32) - w.start
+                window = positions // w.stride - lag
+                tap, weight = positions - window * w.stride, weight // w.size
                 exists = (window >= 0) & (window < w.count) & (tap < w.size)
-                number = number * w.size + along(w.axis, rank, tap)
-                held &= along(w.axis, rank, exists)
+                number += along(w.axis, rank, np.where(exists, tap * weight, -self.size))
+                chosen[w.axis] = jnp.asarray(window)
             rows = (gathered(y, chosen, on_cpu=True) for y in per_window)
-            terms.append(term(jnp.where(held, number, -1), *rows, *per_input))
+            terms.append(term(jnp.maximum(number, -1), *rows, *per_input))
         return functools.reduce(jnp.add, terms)
 
 

@@ -78,10 +78,16 @@ def sums(x: Array, stencils: Sequence[Stencil], divisor: float = 1) -> Array:
     if fold_together(stencils, x.shape):
         in_one_pass = functools.partial(in_a_branch, functools.partial(folded_together, SUM))
         return divided(linear(in_one_pass, _share_in_turn, x, stencils))
-    if not (stencils and _ends_in_a_fold(stencils, x.shape)):
-        return divided(accumulate(x, stencils, lambda s, x: linear(_add_up, _share, x, s), jnp.add))
+    if _can_end_in_a_fold(stencils, x.shape):
+        return _ending_in_a_fold(x, stencils, divided)
+    return divided(accumulate(x, stencils, lambda s, x: linear(_add_up, _share, x, s), jnp.add))
+
+
+def _ending_in_a_fold(
+    x: Array, stencils: Sequence[Stencil], divided: Callable[[Array], Array]
+) -> Array:
+    """Each direction ends in one kernel, which also divides."""
     *others, last = stencils
-    # Each direction ends in one kernel, which also divides.
     at_the_end = in_a_branch if others else functools.partial(guarded, last)
     reduce = last.folded if last.on_cpu else last.reduce
 
@@ -95,10 +101,9 @@ def sums(x: Array, stencils: Sequence[Stencil], divisor: float = 1) -> Array:
     return linear(forward, backward, x)
 
 
-def _ends_in_a_fold(stencils: Sequence[Stencil], shape: Shape) -> bool:
-    """A joint stencil does, and on a CPU a chain of short ones whose last reads long rows."""
-    *others, last = stencils
+def _can_end_in_a_fold(stencils: Sequence[Stencil], shape: Shape) -> bool:
+    """A joint stencil can, and on a CPU a chain of short ones whose last reads long rows."""
+    if len(stencils) < 2:
+        return any(stencil.is_joint for stencil in stencils)
     are_short = all(isinstance(s, Regular) and s.size <= _MOST_SPREAD for s in stencils)
-    return last.is_joint or bool(
-        others and are_short and last.on_cpu and reads_rows(shape, last.axes)
-    )
+    return are_short and stencils[-1].on_cpu and reads_rows(shape, stencils[-1].axes)
