@@ -85,8 +85,9 @@ def test_functions_and_gradients_lower_for_accelerators_without_the_cpus_workaro
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.usefixtures("x64")  # Where integers have two widths.
 def test_functions_need_no_implicit_promotion(name):
-    x = jax.ShapeDtypeStruct((2, 14, 18, 16), np.float32)
+    x = jax.ShapeDtypeStruct((2, 14, 18, 32), np.float32)
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         assert jax.eval_shape(jax.grad(lambda x: CALLS[name](x).sum()), x).dtype == x.dtype
 

@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import tilepool as tp
-from tests.helpers import assert_close, assert_same_both_ways, convolve, noise
+from tests.helpers import assert_close, assert_same_both_ways, convolve, noise, working_memory
 from tilepool.xla import long_rows
 
 LAYOUT = "NHWC", "HWIO", "NHWC"
@@ -22,6 +22,7 @@ def joins(monkeypatch):
     monkeypatch.setattr(long_rows, "_MOST_CHANNELS_OF_ANOTHER_KERNEL", 0)
     monkeypatch.setattr(long_rows, "_ROW_FOR_TWO_THREADS", 0)
     monkeypatch.setattr(long_rows, "_LOWEST_BAND", 2)
+    monkeypatch.setattr(long_rows, "_MOST_WASTE", 99)
     monkeypatch.setattr(long_rows, "_joined", lambda *args: seen.append(1) or joined(*args))
     return seen
 
@@ -36,7 +37,7 @@ def test_any_stride_padding_and_dilation_gives_the_plain_values_and_keeps_a_nan_
     x[0, 1, 9, 0] = x[1, 0, 4, -1] = np.nan
 
     def both(taps, **params):
-        params |= {"feature_group_count": 1, "batch_group_count": 1, "lhs_dilation": (1, 1)}
+        params |= {"lhs_dilation": (1, 1)}
         kernel = noise(*taps, 2, 3)
         each = jax.vmap(functools.partial(plain, kernel=kernel, params=params))
         return lambda x: (long_rows.in_long_rows(plain, x, kernel, params), each(x))
@@ -63,3 +64,10 @@ def test_a_tiled_net_keeps_its_values_and_gradients(joins, shape):
     tiled = tp.tile_subnet(net, (11,) * (len(shape) - 2))
     assert_same_both_ways(tiled, net, noise(*shape))
     assert joins
+
+
+@pytest.mark.parametrize("dilation", [1, 6, 24])
+def test_bands_keep_to_the_budget_whatever_the_dilation(dilation):
+    x, memory = jax.ShapeDtypeStruct((1, 1024, 1024, 32), np.float32), 8 * 2**20
+    tiled = tp.tile_subnet(functools.partial(convolve, rhs_dilation=dilation), memory=memory)
+    assert working_memory(tiled, x) <= memory

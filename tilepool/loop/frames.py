@@ -150,7 +150,10 @@ def add(
         return add_tile(0, canvas)
     if on_cpu:
         return lax.fori_loop(np.int32(0), count, add_tile, canvas)
-    is_real, periods = jnp.arange(len(indices)) < count, list(map(_period, frame, grid))
+    is_real, periods = (
+        jnp.arange(len(indices), dtype=np.int32) < count,
+        list(map(_period, frame, grid)),
+    )
     if canvas.dtype == bool or math.prod(periods) >= len(indices):  # No scatter adds booleans.
         stack = jnp.where(along(0, stack.ndim, is_real), stack, jnp.zeros((), stack.dtype))
         return lax.fori_loop(0, len(indices), add_tile, canvas)

@@ -189,7 +189,9 @@ def _body(part: Part, route: Route) -> Body:
 
     def body(indices: Array, count: Array, *stacks: Array) -> list[Array]:
         if route.step > 1:
-            return jax.vmap(one_tile)(indices, jnp.arange(route.step) < count, *stacks)
+            return jax.vmap(one_tile)(
+                indices, jnp.arange(route.step, dtype=np.int32) < count, *stacks
+            )
         pieces = one_tile(indices[0], None, *(stack[0] for stack in stacks))
         return [
             piece if frames.is_shared(frame) else piece[None]

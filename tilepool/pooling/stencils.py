@@ -145,7 +145,7 @@ class Regular:
                 window = positions // w.stride - lag
                 tap, weight = positions - window * w.stride, weight // w.size
                 exists = (window >= 0) & (window < w.count) & (tap < w.size)
-                number += along(w.axis, rank, np.where(exists, tap * weight, -self.size))
+                number += along(w.axis, rank, np.where(exists, tap * weight, np.int32(-self.size)))
                 chosen[w.axis] = jnp.asarray(window)
             rows = (gathered(y, chosen, on_cpu=True) for y in per_window)
             terms.append(term(jnp.maximum(number, -1), *rows, *per_input))

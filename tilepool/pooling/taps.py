@@ -72,7 +72,7 @@ def stacked_rows(x: Array, positions: Mapping[int, Array]) -> Array:
     places = jnp.zeros_like(one_row, dtype)
     places = places if being_read.value else places * one_row.astype(dtype)
     for axis in range(first, stop):
-        own = positions[axis].clip(0, x.shape[axis] - 1)
+        own = positions[axis].clip(0, x.shape[axis] - 1).astype(dtype)
         places = places * x.shape[axis] + beside_taps(axis, stop + 1, own)
     numbers = lax.GatherDimensionNumbers(tuple(range(stop, x.ndim)), (first,), (first,), lead, lead)
     sizes = (*(jax.core.min_dim(1, n) for n in rows.shape[: first + 1]), *x.shape[stop:])

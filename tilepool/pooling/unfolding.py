@@ -70,7 +70,7 @@ class _Runs:
         return Span(w.axis, reach, tuple(w.starts(self.firsts).tolist()))
 
     def numbers(self, run: Array) -> Array:
-        return look_up(self.firsts, run) + jnp.arange(self.size)
+        return look_up(self.firsts, run) + jnp.arange(self.size, dtype=np.int32)
 
     def is_new(self, run: Array) -> Array:
         """Which windows of a run are in no earlier one."""
@@ -78,7 +78,7 @@ class _Runs:
 
     def inside(self, run: Array) -> Array:
         """Which of the positions that a run reads are not padding."""
-        positions = look_up(self.read.starts, run) + jnp.arange(self.read.size)
+        positions = look_up(self.read.starts, run) + jnp.arange(self.read.size, dtype=np.int32)
         return (positions >= 0) & (positions < self.windows.length)
 
     def unfold(self, stack: Array, run: Array) -> Array:

@@ -49,7 +49,7 @@ def _fastest(taps: Sequence[int], params: Mapping[str, Any]) -> Callable[..., Ar
         return _block_by_block
     if _plane_copies(taps, params):
         return _plane_by_plane
-    return _as_one_plane if len(taps) == 2 else _convolved
+    return _as_one_plane if len(taps) == 2 and not is_grouped(params) else _convolved
 
 
 def forward_copies(taps: Sequence[int], params: Mapping[str, Any]) -> tuple[float, float]:

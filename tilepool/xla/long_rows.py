@@ -28,6 +28,7 @@ _MOST_CHANNELS_OF_ANOTHER_KERNEL = 16  # XLA has its own for so few, which does 
 # In multiplications for one row of the result. A thread takes about two million at a time.
 _ROW_FOR_TWO_THREADS, _SHORT_ROW, _LONG_ROW = 2**22, 2**23, 2**25
 _LOWEST_BAND = 8
+_MOST_WASTE = 0.25  # Of repeated rows and of gaps. The plan's margin must cover their memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +56,7 @@ class _Axis:
 def in_long_rows(
     convolve: Convolve, planes: Array, kernel: Array, params: Mapping[str, Any]
 ) -> Array | None:
-    """A 2-d convolution of (batch, planes, rows, columns, channels), if it is faster this way."""
+    """An ungrouped 2-d convolution of (batch, planes, rows, columns, channels), if it pays."""
     if not _may_run_on_one_thread(planes, kernel, params):
         return None
     down, across = (_axis(planes, kernel, params, number) for number in range(2))
@@ -65,7 +66,10 @@ def in_long_rows(
     if down.is_pointwise and across.is_pointwise:
         row = convolve(lax.collapse(planes, 1, 4)[:, None], kernel, params)
         return row.reshape(*planes.shape[:4], kernel.shape[-1])
-    bands = max(1, min(ceil_div(_LONG_ROW, work * count), down.count // _LOWEST_BAND))
+    if across.pitch > (1 + _MOST_WASTE) * across.count:
+        return None
+    lowest = max(_LOWEST_BAND, (down.extent / down.stride - 1) / _MOST_WASTE)
+    bands = max(1, min(ceil_div(_LONG_ROW, work * count), int(down.count / lowest)))
     if count * bands == 1 or count * bands * work < _ROW_FOR_TWO_THREADS:
         return None
     height = ceil_div(down.count, bands)
@@ -76,10 +80,9 @@ def in_long_rows(
 
 
 def _may_run_on_one_thread(planes: Array, kernel: Array, params: Mapping[str, Any]) -> bool:
-    counts = params["feature_group_count"], params["batch_group_count"], *params["lhs_dilation"]
     return (
         _SHARES_ONLY_COLUMNS
-        and set(counts) == {1}
+        and set(params["lhs_dilation"]) == {1}
         and not any(map(jax.export.is_symbolic_dim, planes.shape[1:]))
         and max(kernel.shape[2:]) > _MOST_CHANNELS_OF_ANOTHER_KERNEL
     )
