@@ -31,9 +31,14 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config):
-    """Workers, and later runs, take over what has been compiled. `--cache-clear` forgets it."""
-    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("xla")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    """Other processes and later runs take over what is compiled. `--cache-clear` forgets it."""
+    options = {
+        "jax_compilation_cache_dir": str(config.cache.mkdir("xla")),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    for name, value in options.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
 
 
 def pytest_sessionfinish():

@@ -136,12 +136,8 @@ def convolved(x, kernel):
 
 
 @pytest.mark.parametrize("stitch", STITCHES)
-@pytest.mark.parametrize("closed_over", [False, True])
-@pytest.mark.parametrize(
-    ("spec", "mesh_axis"), [(P("batch", "rows"), "rows"), (P("batch"), None)], ids=["rows", "batch"]
-)
-def test_weights_that_live_on_the_mesh_are_trained(stitch, closed_over, spec, mesh_axis):
-    def trained(x, kernel, mesh_axis):
+def test_weights_that_live_on_the_mesh_are_trained(stitch):
+    def trained(x, kernel, closed_over, mesh_axis):
         def loss(kernel):
             fn = (lambda tile: convolved(tile, kernel)) if closed_over else convolved
             tiled = tp.tile_subnet(fn, (12, 14), STITCHES[stitch], mesh_axis=mesh_axis)
@@ -149,12 +145,14 @@ def test_weights_that_live_on_the_mesh_are_trained(stitch, closed_over, spec, me
 
         return kernel - jax.grad(loss)(kernel)
 
-    x, kernel, step = noise(2, 48, 20, 2), noise(3, 3, 2, 2), jax.jit(trained, static_argnums=2)
-    expected = step(x, kernel, None)
+    x, kernel = noise(2, 48, 20, 2), noise(3, 3, 2, 2)
+    step = jax.jit(trained, static_argnums=(2, 3))
+    expected = step(x, kernel, False, None)
     with jax.set_mesh(mesh_of("explicit", batch=2, rows=2)):
-        assert_close(
-            step(jax.device_put(x, spec), jax.device_put(kernel, P()), mesh_axis), expected
-        )
+        for spec, mesh_axis in (P("batch", "rows"), "rows"), (P("batch"), None):
+            operands = jax.device_put(x, spec), jax.device_put(kernel, P())
+            for closed_over in False, True:
+                assert_close(step(*operands, closed_over, mesh_axis), expected)
 
 
 @pytest.mark.parametrize("height", [2048, 2044])
@@ -185,8 +183,9 @@ BATCH_WISE = {
     "pooling": lambda x: [
         tp.max_pool(x, (3, 3), 2, 1),
         tp.avg_pool(x, (3, 2), remainder="shift", where=x > 0),
-        *(f(x) for f in FAMILY.values()),
+        *(f(x) for name, f in FAMILY.items() if name != "drawn"),
     ],
+    "drawn": FAMILY["drawn"],
     "tiling": lambda x: [
         tp.tile_subnet(net, (12, 14), stitch)(x, np.eye(2, dtype="f4"))
         for stitch in STITCHES.values()
@@ -196,29 +195,20 @@ BATCH_WISE = {
 
 
 @pytest.mark.parametrize("name", BATCH_WISE)
-def test_a_sharded_batch_needs_no_communication(name):
+def test_a_sharded_batch_needs_no_communication_and_works_inside_a_users_shard_map(name):
     fn, x = BATCH_WISE[name], noise(4, 17, 20, 2)
     expected = value_and_pullback(fn, x)
+    with jax.set_mesh(mesh_of("explicit", batch=4)):
+        sharded = jax.device_put(x, P("batch"))
+        program = jax.jit(functools.partial(both_ways, fn)).lower(sharded).compile()
+        assert not collectives_in(program)
+        assert_close(program(sharded), expected)
+    if name == "drawn":  # There each shard draws from the same key.
+        expected = value_and_pullback(jax.vmap(lambda image: fn(image[None])[0]), x)
     with jax.set_mesh(mesh_of("automatic", batch=4)):
         assert not collectives(fn, jax.device_put(x, P("batch")))
-    with jax.set_mesh(mesh_of("explicit", batch=4)):
-        x = jax.device_put(x, P("batch"))
-        program = jax.jit(functools.partial(both_ways, fn)).lower(x).compile()
-        assert not collectives_in(program)
-        assert_close(program(x), expected)
-
-
-@pytest.mark.parametrize("name", BATCH_WISE)
-def test_everything_works_inside_a_users_shard_map(name):
-    fn, x = BATCH_WISE[name], noise(4, 17, 20, 2)
-    expected = value_and_pullback(
-        jax.vmap(lambda image: jax.tree.map(lambda y: y[0], fn(image[None]))), x
-    )
-    with jax.set_mesh(mesh_of("automatic", batch=4)):
-        assert_close(
-            value_and_pullback(jax.shard_map(fn, in_specs=P("batch"), out_specs=P("batch")), x),
-            expected,
-        )
+        mapped = jax.shard_map(fn, in_specs=P("batch"), out_specs=P("batch"))
+        assert_close(value_and_pullback(mapped, x), expected)
 
 
 def test_inputs_of_which_only_some_vary_inside_a_shard_map():
@@ -240,12 +230,12 @@ def test_the_cluster_script_runs_across_two_processes():
 
 
 @pytest.mark.parametrize("pool", [tp.max_pool, tp.avg_pool, tp.lp_pool, tp.median_pool])
-@pytest.mark.parametrize("spec", [P("batch"), P(None, None, None, "batch")])
-def test_long_rows_are_pooled_both_ways_with_the_batch_or_the_channels_sharded(pool, spec):
+def test_long_rows_are_pooled_both_ways_with_the_batch_or_the_channels_sharded(pool):
     def run(x):
         return jax.jit(jax.value_and_grad(lambda x: jnp.sin(pool(x, (3, 3), 2, 1)).sum()))(x)
 
     x = noise(4, 6, 8, 32)
     expected = run(x)
     with jax.set_mesh(mesh_of("explicit", batch=4)):
-        assert_close(run(jax.device_put(x, spec)), expected)
+        for spec in P("batch"), P(None, None, None, "batch"):
+            assert_close(run(jax.device_put(x, spec)), expected)

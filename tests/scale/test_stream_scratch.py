@@ -110,10 +110,10 @@ def test_the_buffers_of_a_volume_stay_within_memory_however_wide_it_is(stitch):
     def net(x):
         return tp.avg_pool(x, (3, 3, 3), 1, "SAME")
 
-    out = Volume(400)  # One band of its chunks takes 10 MiB.
+    out = Volume(320)  # One band of its chunks takes over 6 MiB.
     stream(net, Volume(24), Volume(24), (24, 24, 24), stitch, tiles_per_step=1)
     tracemalloc.start()
-    stream(net, Volume(400), out, (24, 24, 24), stitch, memory="6MiB", tiles_per_step=1)
+    stream(net, Volume(320), out, (24, 24, 24), stitch, memory="6MiB", tiles_per_step=1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 6 * MIB

@@ -29,12 +29,11 @@ def between_wide_layers(layer):
 @pytest.mark.parametrize("name", {**LOCAL, **SUMMING})
 def test_local_layers_and_sums_are_exact_in_tiles(name):
     net, w = between_wide_layers({**LOCAL, **SUMMING}[name]), noise(2, 2)
-    plan = tp.plan_tiles(net, X, (24, 20), args=[w], gradient=True)
+    options = {"tile_shape": (24, 20), "tiles_per_step": len(name) % 3 + 1}
+    plan = tp.plan_tiles(net, X, **options, args=[w], gradient=True)
     assert math.prod(plan.stages[0].grid_shape) > 1 or name in SUMMING
     assert name in SUMMING or all(np.prod(s.shape) < 99 for p in plan.stages for s in p.stores)
-    assert_same_both_ways(
-        tp.tile_subnet(net, (24, 20), tiles_per_step=len(name) % 3 + 1), net, X, w
-    )
+    assert_same_both_ways(tp.tile_subnet(net, **options), net, X, w)
 
 
 @pytest.mark.parametrize("name", {**LOCAL, **SUMMING})
