@@ -1,22 +1,19 @@
 """Turns windows into a chain of stencils: one for all axes if they are small, or else one each."""
 
 import dataclasses
-import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax.numpy as jnp
-from jax import Array
 
-from tilepool.arrays import Monoid, along
 from tilepool.geometry.clipping import Clipped, clipped, is_sparse, trimmed
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.shapes import Shape
 from tilepool.geometry.windows import Windows
-from tilepool.pooling.stencils import Listed, Regular, Stencil
-from tilepool.pooling.taps import gathered, has_long_rows, reads_rows
+from tilepool.pooling.listed import Crossed, Listed
+from tilepool.pooling.stencils import Regular, Stencil
+from tilepool.pooling.taps import has_long_rows, reads_rows
 from tilepool.xla.fusion import on_each_backend
 
 T = TypeVar("T")
@@ -24,7 +21,7 @@ _MOST_JOINT_TAPS = 27
 # For windows that overlap or are padded, on a CPU, which then gathers whole rows.
 _MOST_JOINT_ROWS, _SHORTEST_JOINT_ROW = 9, 32
 _MOST_SHIFTED_OVERLAP = 8
-_MOST_FOLDED_TOGETHER = 16
+_MOST_CROSSED_TAPS = 16
 
 
 def with_stencils(
@@ -90,21 +87,19 @@ def much_overlapping(stencil: Stencil, most_overlap: int) -> Windows | None:
     return None
 
 
-def fold_together(stencils: Sequence[Stencil], shape: Shape) -> bool:
-    """Whether a CPU had better reduce a chain of listed stencils in one pass."""
-    are_listed = all(isinstance(s, Listed) and s.on_cpu and s.depth <= 2 for s in stencils)
-    axes = [axis for stencil in stencils for axis in stencil.axes]
-    are_few = math.prod(stencil.size for stencil in stencils) <= _MOST_FOLDED_TOGETHER
-    return are_listed and are_few and len(set(axes)) == len(axes) > 1 and reads_rows(shape, axes)
-
-
-def folded_together(monoid: Monoid, x: Array, stencils: Sequence[Listed]) -> Array:
-    def tap(numbers: Sequence[int]) -> Array:
-        positions, masks = zip(*map(Listed.places, stencils, numbers), strict=True)
-        axes = [stencil.axis for stencil in stencils]
-        inside = functools.reduce(jnp.logical_and, map(along, axes, [x.ndim] * len(axes), masks))
-        values = gathered(x, dict(zip(axes, positions, strict=True)), on_cpu=True)
-        return jnp.where(inside, values, monoid.identity(x.dtype))
-
-    taps = map(tap, itertools.product(*(range(stencil.size) for stencil in stencils)))
-    return functools.reduce(monoid.combine, taps)
+def crossed(
+    stencils: Sequence[Stencil],
+    shape: Shape,
+    most_taps: int = _MOST_CROSSED_TAPS,
+    *,
+    to_spread: bool = False,
+) -> list[Stencil]:
+    """A chain of listed stencils as one, where a CPU had better take them in one pass."""
+    parts = [s for s in stencils if isinstance(s, Listed) and s.on_cpu and s.depth <= 2]
+    axes = [part.axis for part in parts]
+    can_cross = len(set(axes)) == len(stencils) > 1 and reads_rows(shape, axes)
+    if can_cross and to_spread:
+        can_cross = has_long_rows(shape, max(axes), _SHORTEST_JOINT_ROW)
+    if can_cross and math.prod(part.size for part in parts) <= most_taps:
+        return [Crossed(tuple(sorted(parts, key=lambda part: part.axis)))]
+    return list(stencils)

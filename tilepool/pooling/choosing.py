@@ -17,8 +17,9 @@ from tilepool.arrays import Index, along, in_turns, index_dtype, take
 from tilepool.geometry.clipping import Clipped, clipped, is_mostly_padding, trimmed
 from tilepool.geometry.windows import Windows
 from tilepool.pooling.chains import listed
+from tilepool.pooling.listed import Listed
 from tilepool.pooling.spreading import tap_dtype
-from tilepool.pooling.stencils import Listed, Regular
+from tilepool.pooling.stencils import Regular
 from tilepool.xla.fusion import unfused
 from tilepool.xla.linear import linear
 

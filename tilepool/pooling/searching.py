@@ -11,11 +11,11 @@ from jax import Array, lax
 
 from tilepool.arrays import MAX, MIN, MOST_UNROLLED, Index, Monoid, fold
 from tilepool.pooling.spreading import tap_dtype
-from tilepool.pooling.stencils import AllTaps, Stencil
+from tilepool.pooling.stencils import AllTaps, Stencil, folded
 from tilepool.pooling.taps import reads_rows, stacked_rows
 from tilepool.xla.fusion import apart, in_a_branch
 
-_MOST_IN_ONE_PASS = 9  # LLVM does not unroll a longer reduction, and then cannot vectorise it.
+MOST_IN_ONE_PASS = 9  # LLVM does not unroll a longer reduction, and then cannot vectorise it.
 
 
 class Found(NamedTuple):
@@ -28,7 +28,7 @@ def search(
     monoid: Monoid, stencil: Stencil, x: Array, present: Array | None, labels: Array | None
 ) -> Found:
     """Where it is not `present`, `x` must hold the monoid's identity."""
-    is_small = stencil.size <= _MOST_IN_ONE_PASS and jax.dtypes.itemsize_bits(x.dtype) >= 8
+    is_small = stencil.size <= MOST_IN_ONE_PASS and jax.dtypes.itemsize_bits(x.dtype) >= 8
     if stencil.on_cpu and is_small and reads_rows(x.shape, stencil.axes):
         backwards = jax.tree.map(lambda table: table[..., ::-1], stencil.all_taps(x.ndim))
         kernel = functools.partial(_in_one_pass, monoid, np.int8(stencil.size))
@@ -38,7 +38,7 @@ def search(
         return Found(extremes, in_a_branch(first_at, stencil, x, present, extremes))
 
     def both(stencil: Stencil, x: Array, present: Array | None) -> Found:
-        extremes = stencil.reduce(x, monoid) if stencil.on_cpu else stencil.folded(x, monoid)
+        extremes = stencil.reduce(x, monoid) if stencil.on_cpu else folded(stencil, x, monoid)
         return Found(extremes, first_at(stencil, x, present, extremes))
 
     return apart(stencil.on_cpu, both, stencil, x, present)

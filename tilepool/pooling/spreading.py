@@ -1,7 +1,7 @@
-"""The way back from evenly spaced windows to their inputs, without a scatter.
+"""The way back from windows to their inputs, without a scatter.
 
-Seen as blocks of one stride, the input lines up with the windows: block b lies in the windows
-b - lag, for a few lags. With windows of 3 and a stride of 2, the lags are 0 and 1:
+Seen as blocks of one stride, the input lines up with evenly spaced windows: block b lies in the
+windows b - lag, for a few lags. With windows of 3 and a stride of 2, the lags are 0 and 1:
 
     input       | a b | c d | e f |
     lag 0       | 0 1 | 0 1 | 0 1 |   the taps that they are in window b
@@ -10,6 +10,7 @@ b - lag, for a few lags. With windows of 3 and a stride of 2, the lags are 0 and
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
@@ -23,7 +24,7 @@ from jax import Array, lax
 from tilepool.arrays import MOST_UNROLLED, SUM, Index, along, fold
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
-from tilepool.pooling.taps import has_long_rows
+from tilepool.pooling.taps import gathered, has_long_rows
 from tilepool.xla.fusion import in_a_branch
 
 # term(tap, *arrays): what an input gets from one window, in which it is tap number `tap`.
@@ -172,3 +173,33 @@ def spread_evenly(
     for blocks in reversed(axes):
         total = lax.collapse(total, blocks.inner_axis - 1, blocks.inner_axis + 1)
     return _padded(total, [margin.undone() for margin in margins])
+
+
+class Holders(NamedTuple):
+    """One window for each position along an axis."""
+
+    windows: Array | np.ndarray
+    taps: Array | np.ndarray  # Which of its taps the position is, or -1 for none.
+
+
+class AxisHolders(NamedTuple):
+    axis: int
+    size: int  # The taps of a window along it.
+    by_lag: list[Holders]
+
+
+def spread_by_rows(
+    axes: Sequence[AxisHolders], term: Term, per_window: Sequence[Array], per_input: Sequence[Array]
+) -> Array:
+    """`spread_evenly` for a CPU and any windows. Each input gathers the rows of those over it."""
+    rank, size, terms = per_window[0].ndim, math.prod(own.size for own in axes), []
+    for chosen in itertools.product(*(own.by_lag for own in axes)):
+        number, weight, windows = jnp.int32(0), size, {}
+        for own, holders in zip(axes, chosen, strict=True):
+            weight //= own.size
+            taps, is_outside = (part.astype(np.int32) for part in (holders.taps, holders.taps < 0))
+            number += along(own.axis, rank, taps * weight - is_outside * size)
+            windows[own.axis] = jnp.asarray(holders.windows)
+        rows = (gathered(y, windows, on_cpu=True) for y in per_window)
+        terms.append(term(jnp.maximum(number, -1), *rows, *per_input))
+    return functools.reduce(jnp.add, terms)

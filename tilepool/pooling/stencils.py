@@ -6,24 +6,21 @@ inputs. It knows whether it runs `on_cpu`, which decides how it reads but not wh
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tilepool.arrays import MAX, SUM, Index, Monoid, along, fold, take
+from tilepool.arrays import MAX, SUM, Index, Monoid, along, fold
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.windows import Windows
-from tilepool.pooling.spreading import Term, spread_evenly, tap_dtype
+from tilepool.pooling.spreading import AxisHolders, Holders, Term, spread_by_rows, spread_evenly
 from tilepool.pooling.taps import beside_taps, gathered, padding_read, strided
-from tilepool.xla.fusion import apart, in_a_branch
-
-_LONGEST_FOLDED = 4096
+from tilepool.xla.fusion import in_a_branch
 
 
 class AllTaps(NamedTuple):
@@ -33,7 +30,36 @@ class AllTaps(NamedTuple):
     numbers: Array  # Of the taps that are really read. They broadcast, with the taps last.
 
 
-def _held_taps(starts: Array, stops: Array | int, dilation: int, taps: np.ndarray) -> Array:
+class Stencil(Protocol):
+    @property
+    def on_cpu(self) -> bool: ...
+
+    @property
+    def axes(self) -> list[int]: ...
+
+    @property
+    def size(self) -> int:
+        """The most taps in a window."""
+
+    @property
+    def overlaps(self) -> bool: ...
+
+    @property
+    def is_joint(self) -> bool:
+        """Whether it has several axes, and so is the only stencil of its pooling."""
+
+    def tap(self, x: Array, number: Index) -> tuple[Array, Array | bool]:
+        """Tap `number` of every window, and where it lies inside the input."""
+
+    def all_taps(self, rank: int) -> AllTaps: ...
+
+    def reduce(self, x: Array, monoid: Monoid) -> Array: ...
+
+    def spread(self, term: Term, per_window: Sequence[Array], per_input: Sequence[Array]) -> Array:
+        """Sum `term` over the windows that hold each input."""
+
+
+def held_taps(starts: Array, stops: Array | int, dilation: int, taps: np.ndarray) -> Array:
     first, stop = (ceil_div(end - starts, dilation)[:, None] for end in (0, stops))
     return jnp.clip(taps[None], first, stop - 1)
 
@@ -64,11 +90,9 @@ class Regular:
 
     @property
     def is_joint(self) -> bool:
-        """Whether it has several axes, and so is the only stencil of its pooling."""
         return len(self.windows) > 1
 
     def tap(self, x: Array, number: Index) -> tuple[Array, Array | bool]:
-        """Tap `number` of every window, and where it lies inside the input."""
         taps: dict[Windows, Any] = {}
         rest = number
         for w in reversed(self.windows):
@@ -95,7 +119,7 @@ class Regular:
         positions, numbers = {}, jnp.zeros((), int)
         for w, taps in zip(self.windows, each, strict=True):
             starts = w.starts(jnp.arange(w.count))
-            held = taps[None] if w.complete else _held_taps(starts, w.length, w.dilation, taps)
+            held = taps[None] if w.complete else held_taps(starts, w.length, w.dilation, taps)
             positions[w.axis] = starts[:, None] + held * w.dilation
             numbers = numbers * w.size + beside_taps(w.axis, rank + 1, held)
         return AllTaps(positions, numbers)
@@ -112,11 +136,7 @@ class Regular:
         if monoid != SUM and x.dtype in (np.float32, np.float64):
             # A tap in the padding repeats one of its own window, which an extreme does not mind.
             return _extreme_of(monoid, [self.tap(x, number)[0] for number in range(self.size)])
-        return self.folded(x, monoid)
-
-    def folded(self, x: Array, monoid: Monoid) -> Array:
-        """`reduce`, in a form that XLA can fuse with other reads of the taps."""
-        return fold(monoid, self.size, functools.partial(tap_or_identity, monoid, self, x))
+        return folded(self, x, monoid)
 
     def _reduce_window(self, x: Array, monoid: Monoid, combine: Callable[..., Array]) -> Array:
         rows = [(1, 1, (0, 0), 1)] * x.ndim
@@ -127,105 +147,27 @@ class Regular:
         return lax.reduce_window(x, identity, combine, sizes, strides, padding, None, dilation)
 
     def spread(self, term: Term, per_window: Sequence[Array], per_input: Sequence[Array]) -> Array:
-        """Sum `term` over the windows that hold each input."""
         if self.on_cpu and self.is_joint and self.overlaps:
-            return self._spread_by_rows(term, per_window, per_input)
+            return spread_by_rows(list(map(_holders, self.windows)), term, per_window, per_input)
         return spread_evenly(self.windows, self.on_cpu, term, per_window, per_input)
 
-    def _spread_by_rows(
-        self, term: Term, per_window: Sequence[Array], per_input: Sequence[Array]
-    ) -> Array:
-        """For windows with no dilation. Each input gathers the rows of the windows over it."""
-        rank, terms = per_window[0].ndim, []
-        for lags in itertools.product(*(range(ceil_div(w.extent, w.stride)) for w in self.windows)):
-            number, weight, chosen = jnp.int32(0), self.size, {}
-            for w, lag in zip(self.windows, lags, strict=True):
-                # As tables. In the kernel, this arithmetic would cost more than a short row does.
-                positions = np.arange(w.length, dtype=np.int32) - w.start
-                window = positions // w.stride - lag
-                tap, weight = positions - window * w.stride, weight // w.size
-                exists = (window >= 0) & (window < w.count) & (tap < w.size)
-                number += along(w.axis, rank, np.where(exists, tap * weight, np.int32(-self.size)))
-                chosen[w.axis] = jnp.asarray(window)
-            rows = (gathered(y, chosen, on_cpu=True) for y in per_window)
-            terms.append(term(jnp.maximum(number, -1), *rows, *per_input))
-        return functools.reduce(jnp.add, terms)
+
+def _holders(w: Windows) -> AxisHolders:
+    """For windows with no dilation. In a kernel, this would cost more than a short row does."""
+    positions = np.arange(w.length, dtype=np.int32) - w.start
+
+    def at_lag(lag: int) -> Holders:
+        window = positions // w.stride - lag
+        tap = positions - window * w.stride
+        exists = (window >= 0) & (window < w.count) & (tap < w.size)
+        return Holders(window, np.where(exists, tap, np.int32(-1)))
+
+    return AxisHolders(w.axis, w.size, list(map(at_lag, range(ceil_div(w.extent, w.stride)))))
 
 
-def _static(**options: Any) -> Any:
-    return dataclasses.field(metadata={"static": True}, **options)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Listed:
-    """Windows along one axis with any starts and stops, which may be traced.
-
-    They must rise, unless `depth` counts all the windows.
-    """
-
-    starts: Array
-    stops: Array
-    axis: int = _static()
-    length: int = _static()
-    size: int = _static()  # The most taps in a window.
-    depth: int = _static()  # The most windows over one position.
-    on_cpu: bool = _static()
-    dilation: int = _static(default=1)
-    overlaps: ClassVar[bool] = True
-    is_joint: ClassVar[bool] = False
-
-    def places(self, number: Index) -> tuple[Array, Array]:
-        """Where a tap of every window lies, and whether that is inside it and the input."""
-        positions = self.starts + number * self.dilation
-        return positions, (positions >= 0) & (positions < jnp.minimum(self.stops, self.length))
-
-    def tap(self, x: Array, number: Index) -> tuple[Array, Array | bool]:
-        positions, inside = self.places(number)
-        return gathered(x, {self.axis: positions}, self.on_cpu), along(self.axis, x.ndim, inside)
-
-    @property
-    def axes(self) -> list[int]:
-        return [self.axis]
-
-    def all_taps(self, rank: int) -> AllTaps:
-        stops = jnp.minimum(self.stops, self.length)
-        held = _held_taps(self.starts, stops, self.dilation, np.arange(self.size))
-        positions = self.starts[:, None] + held * self.dilation
-        return AllTaps({self.axis: positions}, beside_taps(self.axis, rank + 1, held))
-
-    def reduce(self, x: Array, monoid: Monoid) -> Array:
-        return apart(self.on_cpu, lambda stencil, x: stencil.folded(x, monoid), self, x)
-
-    def folded(self, x: Array, monoid: Monoid) -> Array:
-        return fold(monoid, self.size, functools.partial(tap_or_identity, monoid, self, x))
-
-    def spread(self, term: Term, per_window: Sequence[Array], per_input: Sequence[Array]) -> Array:
-        positions = jnp.arange(self.length)
-        try_all = self.depth >= len(self.starts)
-        first = jnp.zeros_like(positions) if try_all else self._first_over_each_position()
-
-        def from_window(lag: Index) -> Array:
-            window = first + lag
-            tap, rest = jnp.divmod(positions - take(self.starts, window, 0), self.dilation)
-            held = (window < len(self.starts)) & (tap >= 0) & (rest == 0)
-            if try_all:
-                held &= positions < take(self.stops, window, 0)
-            taps = jnp.where(held, tap, -1).astype(tap_dtype(self.size))
-            moved = [gathered(y, {self.axis: window}, self.on_cpu) for y in per_window]
-            return term(along(self.axis, moved[0].ndim, taps), *moved, *per_input)
-
-        return fold(SUM, self.depth, from_window)
-
-    def _first_over_each_position(self) -> Array:
-        """Stops rise, so it is the number of those up to the position."""
-        # XLA would count while it compiles, which for a long axis takes it seconds.
-        is_short = self.length <= _LONGEST_FOLDED
-        stops = self.stops if is_short else lax.optimization_barrier(self.stops)
-        return jnp.zeros(self.length, int).at[stops].add(1, mode="drop").cumsum()
-
-
-Stencil: TypeAlias = Regular | Listed
+def folded(stencil: Stencil, x: Array, monoid: Monoid) -> Array:
+    """`stencil.reduce`, in a form that XLA can fuse with other reads of the taps."""
+    return fold(monoid, stencil.size, functools.partial(tap_or_identity, monoid, stencil, x))
 
 
 def guarded(stencil: Stencil, kernel: Callable[..., Array], *arrays: Array) -> Array:

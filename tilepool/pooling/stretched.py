@@ -20,7 +20,8 @@ from tilepool.graph.calls import being_read
 from tilepool.graph.pooling import reduce_bins, reduce_taps
 from tilepool.pooling.chains import longest_rows_first, stencils_for
 from tilepool.pooling.entry import as_array, as_real
-from tilepool.pooling.stencils import Listed, Stencil
+from tilepool.pooling.listed import Listed
+from tilepool.pooling.stencils import Stencil
 from tilepool.pooling.totals import sums
 from tilepool.pooling.winners import extremes
 from tilepool.xla.fusion import on_each_backend
@@ -91,13 +92,17 @@ def _adaptive_mean(counts: Counts, x: Array) -> Array:
     y = widened(x).mean([axis for axis, m in counts if m == 1], keepdims=True)
     counts = tuple((axis, m) for axis, m in counts if m > 1)
     bins = [(axis, *_bins(x.shape[axis], m)) for axis, m in counts]
-    sizes = math.prod(along(axis, x.ndim, jnp.asarray(b - a, y.dtype)) for axis, a, b in bins)
+
+    def divided(total: Array) -> Array:
+        sizes = (along(axis, x.ndim, jnp.asarray(b - a, y.dtype)) for axis, a, b in bins)
+        return total / math.prod(sizes)
 
     def in_stencils(on_cpu: bool) -> Array:
-        return sums(y, longest_rows_first(_adaptive_stencils(y.shape, counts, on_cpu)))
+        return sums(y, longest_rows_first(_adaptive_stencils(y.shape, counts, on_cpu)), divided)
 
-    total = _in_plain_bins(SUM, y, counts) if being_read.value else on_each_backend(in_stencils)
-    return narrowed(total / sizes, x)
+    if being_read.value:
+        return narrowed(divided(_in_plain_bins(SUM, y, counts)), x)
+    return narrowed(on_each_backend(in_stencils), x)
 
 
 def _in_plain_bins(monoid: Monoid, x: Array, counts: Counts) -> Array:

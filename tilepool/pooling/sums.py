@@ -88,7 +88,10 @@ def _sums(windows: Sequence[Windows], _: Monoid, x: Array) -> Array:
 
 
 def _divided_sums(windows: Sequence[Windows], divisor: float, x: Array) -> Array:
-    kernel = functools.partial(sums, readable(x, windows), divisor=divisor)
+    def divided(y: Array) -> Array:
+        return y if divisor == 1 else y / divisor
+
+    kernel = functools.partial(sums, readable(x, windows), divided=divided)
     return with_stencils(windows, x.shape, kernel)
 
 

@@ -11,8 +11,9 @@ from jax import Array
 from tilepool.arrays import SUM
 from tilepool.geometry.shapes import Shape
 from tilepool.geometry.windows import Windows
-from tilepool.pooling.chains import fold_together, folded_together, much_overlapping
-from tilepool.pooling.stencils import Regular, Stencil, guarded
+from tilepool.pooling.chains import crossed, much_overlapping
+from tilepool.pooling.listed import Crossed
+from tilepool.pooling.stencils import Regular, Stencil, folded, guarded
 from tilepool.pooling.taps import reads_rows
 from tilepool.xla.fusion import apart, in_a_branch
 from tilepool.xla.linear import linear
@@ -65,22 +66,27 @@ def _share(cotangent: Array, stencil: Stencil) -> Array:
     return apart(stencil.on_cpu, _to_every_tap, cotangent, stencil)
 
 
-def _share_in_turn(cotangent: Array, stencils: Sequence[Stencil]) -> Array:
-    return functools.reduce(_share, reversed(stencils), cotangent)
-
-
-def sums(x: Array, stencils: Sequence[Stencil], divisor: float = 1) -> Array:
-    """The sum of each window over `divisor`, in the dtype of `x`."""
-
-    def divided(y: Array) -> Array:
-        return y if divisor == 1 else y / divisor
-
-    if fold_together(stencils, x.shape):
-        in_one_pass = functools.partial(in_a_branch, functools.partial(folded_together, SUM))
-        return divided(linear(in_one_pass, _share_in_turn, x, stencils))
+def sums(
+    x: Array, stencils: Sequence[Stencil], divided: Callable[[Array], Array] = lambda y: y
+) -> Array:
+    """The sum of each window, `divided` by constants within the last kernel where that can be."""
+    if any(isinstance(stencil, Crossed) for stencil in crossed(stencils, x.shape)):
+        return _in_one_pass(x, stencils, divided)
     if _can_end_in_a_fold(stencils, x.shape):
         return _ending_in_a_fold(x, stencils, divided)
     return divided(accumulate(x, stencils, lambda s, x: linear(_add_up, _share, x, s), jnp.add))
+
+
+def _in_one_pass(x: Array, stencils: Sequence[Stencil], divided: Callable[[Array], Array]) -> Array:
+    def forward(x: Array, stencils: Sequence[Stencil]) -> Array:
+        (whole,) = crossed(stencils, x.shape)
+        return divided(whole.reduce(x, SUM))
+
+    def backward(y: Array, stencils: Sequence[Stencil]) -> Array:
+        chain = crossed(stencils, y.shape, to_spread=True)
+        return functools.reduce(_share, reversed(chain), divided(y))
+
+    return linear(functools.partial(in_a_branch, forward), backward, x, stencils)
 
 
 def _ending_in_a_fold(
@@ -89,7 +95,7 @@ def _ending_in_a_fold(
     """Each direction ends in one kernel, which also divides."""
     *others, last = stencils
     at_the_end = in_a_branch if others else functools.partial(guarded, last)
-    reduce = last.folded if last.on_cpu else last.reduce
+    reduce = functools.partial(folded, last) if last.on_cpu else last.reduce
 
     def forward(x: Array) -> Array:
         return at_the_end(lambda x: divided(reduce(x, SUM)), functools.reduce(_add_up, others, x))

@@ -10,13 +10,8 @@ from jax import Array
 
 from tilepool.arrays import SUM, Index, Monoid, fold, widened
 from tilepool.graph.calls import being_read
-from tilepool.pooling.chains import (
-    fold_together,
-    folded_together,
-    longest_rows_first,
-    much_overlapping,
-)
-from tilepool.pooling.searching import first_at, search
+from tilepool.pooling.chains import crossed, longest_rows_first, much_overlapping
+from tilepool.pooling.searching import MOST_IN_ONE_PASS, first_at, search
 from tilepool.pooling.stencils import Regular, Stencil, guarded
 from tilepool.xla.fusion import apart, in_a_branch
 from tilepool.xla.linear import linear
@@ -82,9 +77,7 @@ def _in_native_floats(x: Array, stencils: Sequence[Stencil]) -> Array:
 
 def _values(monoid: Monoid, x: Array, present: Array | None, stencils: Sequence[Stencil]) -> Array:
     y = _in_native_floats(x, stencils)
-    if fold_together(stencils, x.shape):
-        return in_a_branch(functools.partial(folded_together, monoid), y, stencils).astype(x.dtype)
-    for stencil in longest_rows_first(stencils):
+    for stencil in longest_rows_first(crossed(stencils, x.shape)):
         y = guarded(stencil, functools.partial(stencil.reduce, monoid=monoid), y)
     return y.astype(x.dtype)
 
@@ -97,7 +90,7 @@ def _searched(
     labels: Array | None = None,
 ) -> tuple[Array, Trail, Array | None]:
     y, trail = _in_native_floats(jax.lax.stop_gradient(x), stencils), []
-    for stencil in stencils:
+    for stencil in crossed(stencils, x.shape, MOST_IN_ONE_PASS, to_spread=True):
         y, offsets, found = search(monoid, stencil, y, present, labels)
         present = None if present is None else offsets < stencil.size
         trail.append((stencil, offsets))
