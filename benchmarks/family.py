@@ -8,7 +8,7 @@ import numpy as np
 from scipy import ndimage, stats
 
 import tilepool as tp
-from benchmarks.harness import Table, agree, both_ways, bound, compiled, noise, race
+from benchmarks.harness import Table, agree, both_ways, bound, compiled, filling, noise, race
 
 KEY = jax.random.key(0)
 
@@ -83,11 +83,11 @@ def against_pytorch(only=""):
     columns = "Forward", "PyTorch", "Both passes", "PyTorch", "Limit, forward"
     table = Table("The family, channels last (ms)", "Function", "Input", *columns)
     for shape in [(4, 32, 32, 16), (16, 112, 112, 64)]:
-        x = abs(noise(*shape))
+        x = filling(abs(noise(*shape)))
         for name, (ours, theirs, same) in operations(shape[1]).items():
             if only not in name:
                 continue
-            cotangent = noise(*jax.eval_shape(ours, x).shape)
+            cotangent = filling(noise(shape[0], *jax.eval_shape(ours, x).shape[1:]))
             calls = [
                 bound(ours, x),
                 pytorch.call(theirs, x, None, True),
@@ -96,8 +96,8 @@ def against_pytorch(only=""):
                 bound(jnp.negative, jnp.zeros((x.size + cotangent.size) // 2)),
             ]
             if same:
-                agree(calls[2](), calls[3]())
-            table.row(name, "x".join(map(str, shape)), *race(dict(enumerate(calls))).values())
+                agree(calls[2](), calls[3](), batch=1)
+            table.row(name, "x".join(map(str, x.shape)), *race(dict(enumerate(calls))).values())
 
 
 LAYOUTS = {

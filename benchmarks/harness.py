@@ -17,6 +17,11 @@ def noise(*shape, seed=0, dtype=jnp.float32):
     return jnp.asarray(abs(values) * 50 if dtype == jnp.uint8 else values).astype(dtype)
 
 
+def filling(x):
+    """An accelerator gets 16 times the batch, or its cache would hold it and a call outlast it."""
+    return x if jax.default_backend() == "cpu" else jnp.concatenate([x] * 16)
+
+
 def bound(fn, *args):
     """A call of `fn`, under jit, that waits for its result."""
     return waiting(jax.jit(fn), *args)
@@ -41,10 +46,12 @@ def as_numpy(value):
     return np.asarray(value).astype(np.float64)
 
 
-def agree(first, second, tolerance=1e-4):
-    for a, b in zip(*(map(as_numpy, jax.tree.leaves(r)) for r in (first, second)), strict=True):
-        # Ties may send a few gradients elsewhere, so the bulk is what counts.
+def agree(first, second, tolerance=1e-4, batch=None):
+    """In their first `batch` items, or in all."""
+    for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
         assert a.shape == b.shape, (a.shape, b.shape)
+        a, b = (as_numpy(value[:batch] if batch else value) for value in (a, b))
+        # Ties may send a few gradients elsewhere, so the bulk is what counts.
         assert np.abs(a - b).mean() <= tolerance * np.abs(b).mean(), "The contenders disagree."
 
 

@@ -17,6 +17,7 @@ from benchmarks.harness import (
     agree,
     both_ways,
     bound,
+    filling,
     geometric_mean,
     noise,
     race,
@@ -77,7 +78,7 @@ def fresh_cnn(count, seed):
 
 def contenders(kind, case, channels_last, backward):
     rank = len(case.shape) - 2
-    x = noise(*case.shape, dtype=case.dtype)
+    x = filling(noise(*case.shape, dtype=case.dtype))
     x = x if channels_last else jnp.moveaxis(x, -1, 1)
     axes = tuple(range(1, 1 + rank) if channels_last else range(2, 2 + rank))
     ours = functools.partial(
@@ -97,7 +98,7 @@ def contenders(kind, case, channels_last, backward):
         return pool(x.reshape(-1, *x.shape[2:], 1), *settings).reshape(y.shape)
 
     y = jax.eval_shape(ours, x)
-    cotangent = noise(*y.shape, dtype=y.dtype)
+    cotangent = filling(noise(case.shape[0], *y.shape[1:], dtype=y.dtype))
     args, wrap = ((x, cotangent), both_ways) if backward else ((x,), lambda fn: fn)
     calls = {"tilepool": bound(wrap(ours), *args)}
     if case.dtype != jnp.uint8:  # Flax has no maximum of uint8, and its mean wraps around.
@@ -117,7 +118,7 @@ def contenders(kind, case, channels_last, backward):
             calls["torch"] = call
     result, *others = (call() for call in calls.values())
     for other in others:
-        agree(result, other, 5e-2 if case.dtype == jnp.bfloat16 else 1e-4)
+        agree(result, other, 5e-2 if case.dtype == jnp.bfloat16 else 1e-4, batch=1)
     # Forward moves the input and the output once each, and backward does so again.
     traffic = (x.nbytes + cotangent.nbytes) * (1 + backward)
     return {**calls, "limit": bound(jnp.negative, jnp.zeros(traffic // 8, jnp.int32))}

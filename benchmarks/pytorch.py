@@ -1,21 +1,15 @@
 """PyTorch as a peer: the same data in the same memory layout, on the same kind of device."""
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 import torch.nn.functional as F
 
 from benchmarks.networks import Operations
 
-DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
-
 
 def tensor(x, channels_last=False):
     """`x` in PyTorch's order of axes. Channels that were last stay last in memory."""
-    half = x.dtype == jnp.bfloat16
-    values = torch.from_numpy(np.array(x.astype(jnp.float32) if half else x)).to(DEVICE)
-    values = values.bfloat16() if half else values
+    values = torch.from_dlpack(jnp.asarray(x)).clone()
     return values.movedim(-1, 1) if channels_last else values
 
 
@@ -28,7 +22,7 @@ def call(fn, x, cotangent=None, channels_last=False):
         results = [fn(x)]
         if cotangent is not None:
             results += torch.autograd.grad(results[0], x, cotangent)
-        if DEVICE == "cuda":
+        if x.is_cuda:
             torch.cuda.synchronize()
         return [r.movedim(1, -1) for r in results] if channels_last else results
 
