@@ -1,5 +1,5 @@
 # Each target makes the virtual environment that it needs. PYTHON picks the interpreter, and
-# PINS any versions, as in PINS=jax==0.12.1.
+# PINS any versions, as in PINS=jax==0.11.2.
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
@@ -7,7 +7,7 @@ BIN = $(VENV)/bin
 MODELS_VENV ?= $(VENV)-models
 # XLA's GPU compiler runs without a GPU. Only its plugin is installed, and none of CUDA's libraries.
 CUDA_VENV ?= $(VENV)-cuda
-CUDA_JAX = 0.10.2
+CUDA_JAX = 0.12.2
 # Without these, page faults dominate the time of every contender with a large output.
 ALLOCATOR = MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 MALLOC_ARENA_MAX=1
 

@@ -1,6 +1,5 @@
 """The same work through each interface that users call."""
 
-import contextlib
 import functools
 
 import flax.linen as nn
@@ -8,22 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 
 import tilepool as tp
+import tilepool.nnx
 from benchmarks.harness import Table, agree, bound, compiled, noise, race, waiting
 from benchmarks.tiling import small_net
 from tilepool import linen
 
 
-def nnx_calls(layer, x):
-    """Empty where the installed Flax has no NNX for the installed JAX."""
-    with contextlib.suppress(ImportError, AttributeError):
-        from flax import nnx
-
-        import tilepool.nnx
-
-        return {"nnx": waiting(nnx.jit(lambda layer, x: layer(x)), layer(tilepool.nnx), x)}
-    return {}
+def nnx_call(layer, x):
+    return waiting(nnx.jit(lambda layer, x: layer(x)), layer, x)
 
 
 def interfaces():
@@ -37,7 +31,7 @@ def interfaces():
             "jit": bound(pool, x),
             "vmap": bound(jax.vmap(pool), x),
             "linen": bound(linen.MaxPool((3, 3), 2, "SAME").apply, {}, x),
-            **nnx_calls(lambda layers: layers.MaxPool((3, 3), 2, "SAME"), x),
+            "nnx": nnx_call(tilepool.nnx.MaxPool((3, 3), 2, "SAME"), x),
         }
         table.row(
             "max_pool",
@@ -53,7 +47,7 @@ def interfaces():
             "jit": bound(tiled, x),
             "vmap": bound(jax.vmap(tiled), x[None]),
             "linen": bound(linen.TileSubnet(nn.Sequential([net]), (k, k)).apply, {}, x),
-            **nnx_calls(lambda layers, k=k: layers.TileSubnet(net, (k, k)), x),
+            "nnx": nnx_call(tilepool.nnx.TileSubnet(net, (k, k)), x),
             "stream": functools.partial(tp.stream, net, np.asarray(x), out, (k, k), progress=False),
         }
         table.row(

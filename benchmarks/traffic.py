@@ -50,7 +50,7 @@ def devices(count=1):
 
 
 def compiled(fn, *args, sharding=None):
-    sharding = sharding or jax.sharding.SingleDeviceSharding(devices()[0])
+    sharding = sharding or jax.sharding.make_single_device_sharding(devices()[0])
     placed = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in args]
     # Tuning would have to run kernels.
     return jax.jit(fn).lower(*placed).compile({"xla_gpu_autotune_level": 0})

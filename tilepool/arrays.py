@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,7 @@ from jax import Array, lax
 
 from tilepool.geometry.shapes import static_size
 
-T = TypeVar("T")
-Index: TypeAlias = int | Array  # An int in unrolled code, and traced in a loop.
+type Index = int | Array  # An int in unrolled code, and traced in a loop.
 MOST_UNROLLED = 32
 _MOST_LOOPED = 4096
 _LARGEST_STACKED_TERM = 256
@@ -24,7 +23,7 @@ class Monoid(NamedTuple):
 
     combine: Callable[[Any, Any], Array]
     identity: Callable[[Any], np.ndarray]
-    # The same function in a form that XLA's CPU library kernels do not take over: in jaxlib 0.10
+    # The same function in a form that XLA's CPU library kernels do not take over: in jaxlib 0.11
     # they drop NaN from a maximum, and they are slow along the last axis.
     spelled_out: Callable[[Any, Any], Array]
 
@@ -80,7 +79,7 @@ def fold(monoid: Monoid, count: int, term: Callable[[Any], Array]) -> Array:
     return lax.platform_dependent(cpu=on_cpu, default=all_at_once)
 
 
-def in_turns(count: int, step: Callable[[Any, T], T], carry: T, width: int = 8) -> T:
+def in_turns[T](count: int, step: Callable[[Any, T], T], carry: T, width: int = 8) -> T:
     """`fori_loop` with `width` steps to a kernel, or all of them if they are few."""
 
     def steps(numbers: Iterable[Any], carry: T) -> T:

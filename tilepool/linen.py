@@ -1,7 +1,7 @@
 """Flax Linen modules. They add state handling to tilepool's functions, and nothing else."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -14,7 +14,7 @@ from tilepool.tiling.keys import is_typed_key
 __all__ = ["AvgPool", "MaxPool", "TileSubnet"]
 
 # How often a scope has drawn from each stream, and the same for each of its children.
-_Counts: TypeAlias = dict[Any, Any]
+type _Counts = dict[Any, Any]
 
 
 class _Layer(nn.Module):

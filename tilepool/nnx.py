@@ -5,18 +5,10 @@ import inspect
 import operator
 from typing import Any
 
-import flax
 import jax
+from flax import nnx
 
 from tilepool.layers import settings, stateful
-
-try:
-    from flax import nnx
-except (ImportError, AttributeError) as error:
-    raise ImportError(
-        f"flax {flax.__version__} cannot import NNX on jax {jax.__version__}. Linen is not "
-        "affected.\nInstall a pair that works: pip install jax==0.12.1 flax==0.12.12"
-    ) from error
 
 __all__ = ["AvgPool", "MaxPool", "TileSubnet"]
 

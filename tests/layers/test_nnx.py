@@ -6,15 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import tilepool as tp
 from tests.helpers import assert_close, noise, value_and_pullback, working_memory
-
-try:
-    from flax import nnx
-except (ImportError, AttributeError) as error:
-    pytest.skip(f"This Flax has no NNX for this JAX: {error}", allow_module_level=True)
-
 from tilepool.nnx import AvgPool, MaxPool, TileSubnet
 
 X = noise(2, 12, 18, 2)

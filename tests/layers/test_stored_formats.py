@@ -6,8 +6,10 @@ from pathlib import Path
 import flax.linen as nn
 import jax
 import pytest
+from flax import nnx
 
 import tilepool.linen
+import tilepool.nnx
 from tests.helpers import assert_close, noise
 
 STORED = json.loads(Path(__file__).with_name("format_1.json").read_text())
@@ -42,10 +44,7 @@ def test_linen_configs_and_checkpoints_load(stored):
 
 @every_config
 def test_nnx_configs_and_checkpoints_load(stored):
-    library = pytest.importorskip("tilepool.nnx", exc_type=ImportError)
-    from flax import nnx
-
-    layer = rebuilt(library, stored, nnx.Conv(2, 2, (1, 1), rngs=nnx.Rngs(0)))
+    layer = rebuilt(tilepool.nnx, stored, nnx.Conv(2, 2, (1, 1), rngs=nnx.Rngs(0)))
     if stored["layer"] == "TileSubnet":
         nnx.update(layer, {"subnet": jax.device_put(WEIGHTS)})
         assert_close(layer(X), nn.Conv(2, (1, 1)).apply({"params": WEIGHTS}, X))

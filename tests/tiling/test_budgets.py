@@ -188,8 +188,7 @@ def test_xla_keeps_to_the_least_budget_that_a_refusal_offers(net):
 
 def test_bfloat16_is_not_widened_as_a_whole():
     x = image(2048, 2048, dtype=jnp.bfloat16)
-    result = x.size * 2 if jax.__version_info__ < (0, 11) else 0
-    assert working_memory(tp.tile_subnet(jnp.sin, (256, 256)), x) <= MIB + result
+    assert working_memory(tp.tile_subnet(jnp.sin, (256, 256)), x) <= MIB
 
 
 def attending(x):

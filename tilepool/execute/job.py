@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax import Array
@@ -12,10 +12,10 @@ from tilepool.geometry.shapes import Shape
 from tilepool.loop.passes import Pass
 from tilepool.xla.internals import ShapedArray
 
-Starts: TypeAlias = tuple[tuple[int, ...], ...]  # Per grid axis, in input pixels.
-Halo: TypeAlias = tuple[tuple[int, int], ...]
+type Starts = tuple[tuple[int, ...], ...]  # Per grid axis, in input pixels.
+type Halo = tuple[tuple[int, int], ...]
 # An array, or whatever an executor keeps in its place: padded shards, or a store.
-Buffer: TypeAlias = Any
+type Buffer = Any
 
 
 class Read(NamedTuple):

@@ -4,13 +4,13 @@ import math
 import operator
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex
 
 import jax
 import numpy as np
 
-Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | np.ndarray
-Pairs: TypeAlias = SupportsIndex | Sequence[SupportsIndex | Sequence[SupportsIndex]] | np.ndarray
+type Ints = SupportsIndex | Sequence[SupportsIndex] | np.ndarray
+type Pairs = SupportsIndex | Sequence[SupportsIndex | Sequence[SupportsIndex]] | np.ndarray
 
 
 def is_sequence(value: Any) -> bool:

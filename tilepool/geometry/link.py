@@ -2,7 +2,7 @@
 
 import dataclasses
 from fractions import Fraction
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -106,4 +106,4 @@ class Table:
         return Table(first, last, 1 / self.ratio)
 
 
-Reach: TypeAlias = Link | Shift | Table
+type Reach = Link | Shift | Table

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
-Shape: TypeAlias = tuple[Any, ...]
+type Shape = tuple[Any, ...]
 
 
 def resized(shape: Sequence[Any], dims: Iterable[int], lengths: Iterable[int]) -> Shape:

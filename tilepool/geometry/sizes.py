@@ -3,11 +3,11 @@
 import math
 import numbers
 import re
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-Bytes: TypeAlias = int | float | str
+type Bytes = int | float | str
 _PREFIXES = "kmgtp"
 _PATTERN = re.compile(
     rf"(?P<number>.*?)\s*(?:(?P<prefix>[{_PREFIXES}])(?P<binary>i)?)?(?:b|bytes?)?"

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from tilepool.geometry import arguments
 from tilepool.geometry.arguments import Ints, Pairs
 from tilepool.geometry.link import Link, ceil_div
 
-Padding: TypeAlias = str | Pairs
+type Padding = str | Pairs
 PADDINGS = ("VALID", "SAME", "SAME_LOWER")
 REMAINDERS = ("drop", "partial", "shift", "center")
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +12,6 @@ from jax.typing import ArrayLike
 
 from tilepool.geometry.shapes import Shape, static_size
 from tilepool.xla.internals import JaxprEqn, ShapedArray
-
-_Step = TypeVar("_Step")
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,7 +62,7 @@ class Branch:
     number: int
 
 
-Scope: TypeAlias = Checkpoint | Branch
+type Scope = Checkpoint | Branch
 
 
 class Origin(NamedTuple):
@@ -130,12 +128,12 @@ def ancestors(values: Iterable[Value], known: Container[Value] = ()) -> list[Nod
     return order
 
 
-def needed_for(
+def needed_for[Step](
     wanted: Iterable[Hashable],
-    steps: Sequence[_Step],
-    reads: Callable[[_Step], Iterable[Hashable]],
-    writes: Callable[[_Step], Iterable[Hashable]],
-) -> list[_Step]:
+    steps: Sequence[Step],
+    reads: Callable[[Step], Iterable[Hashable]],
+    writes: Callable[[Step], Iterable[Hashable]],
+) -> list[Step]:
     """Those `steps` that the `wanted` keys depend on, in their order."""
     needed, kept = set(wanted), []
     for step in reversed(steps):

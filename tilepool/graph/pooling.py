@@ -202,5 +202,5 @@ def _windows_over(w: Windows, length: int) -> np.ndarray:
     starts, positions = w.starts(np.arange(w.count)), np.arange(length)
     first = np.searchsorted(starts + w.extent, positions, "right")
     last = np.searchsorted(starts, positions, "right") - 1
-    depth = max(0, (last - first).max()) + 1
+    depth = (last - first).max(initial=0) + 1
     return np.minimum(first + np.arange(depth)[:, None], last).clip(0, w.count - 1)

@@ -3,7 +3,6 @@
 import collections
 import itertools
 from collections.abc import Hashable, Mapping, MutableMapping, Sequence
-from typing import TypeVar
 
 import jax
 from jax import Array
@@ -13,7 +12,6 @@ from tilepool.graph.nodes import Branch, Node, Op, Scope, Value
 from tilepool.graph.ordering import in_turn, is_heavy
 from tilepool.xla.fusion import only_if
 
-_Key = TypeVar("_Key", bound=Hashable)
 _EARLIER = "earlier"
 
 
@@ -21,7 +19,7 @@ def whole(node: Node) -> Op:
     return Op(node.inputs, node.outputs, node.run, node.origin.scopes, is_heavy(node))
 
 
-def look_up(known: Mapping[_Key, ArrayLike], key: _Key) -> ArrayLike:
+def look_up[Key: Hashable](known: Mapping[Key, ArrayLike], key: Key) -> ArrayLike:
     return key.constant if isinstance(key, Value) and key.constant is not None else known[key]
 
 

@@ -1,7 +1,6 @@
 """Works backwards along one grid axis: from what tiles own of some values to all they need."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TypeAlias
 
 from tilepool.graph.nodes import Node, Value
 from tilepool.locality.flow import Demand, demand
@@ -13,7 +12,7 @@ _WIDEST_GAP = 1 / 8
 _MOST_WINDOWS = 4
 
 # Where a value comes from: a node that the tiles run, or the value itself if they read it.
-Source: TypeAlias = Node | Value
+type Source = Node | Value
 
 
 class AxisNeeds:

@@ -6,7 +6,7 @@ result is passed whole, so a partial rule costs memory and nothing else.
 
 import dataclasses
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from jax import Array
 
@@ -46,8 +46,8 @@ class Site:
         return [a for a, need in enumerate(self.result.needs) if need and need.track.dim < 0]
 
 
-Rule: TypeAlias = Callable[[Node], Iterable[Path]]
-Emitter: TypeAlias = Callable[[Site], Sequence[Array]]
+type Rule = Callable[[Node], Iterable[Path]]
+type Emitter = Callable[[Site], Sequence[Array]]
 RULES: dict[str, Rule] = {}
 EMITTERS: dict[str, Emitter] = {}
 # Primitives that can make any window of their result, also along axes that no operand has.

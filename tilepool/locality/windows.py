@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -144,8 +144,8 @@ class Need:
 
 
 # One entry for each grid axis. None stands for all of the value along that axis.
-Needs: TypeAlias = tuple[Need | None, ...]
-Windows: TypeAlias = Sequence[Window | None]
+type Needs = tuple[Need | None, ...]
+type Windows = Sequence[Window | None]
 
 
 def windows_of(needs: Iterable[Need | None]) -> list[Window | None]:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ class Span:
 
 
 # One entry per grid axis: None where all tiles along it see the same part of the array.
-Frame: TypeAlias = tuple[Span | None, ...]
+type Frame = tuple[Span | None, ...]
 
 
 def is_shared(frame: Frame) -> bool:
@@ -70,7 +70,7 @@ def entry_of_tile(table: ArrayLike, index: Array, a: int) -> Array | np.int32:
 
 
 def _as_int32(table: ArrayLike) -> np.ndarray:
-    if (largest := np.max(table)) > np.iinfo(np.int32).max:
+    if (largest := np.asarray(table).max()) > np.iinfo(np.int32).max:
         raise ValueError(
             f"A tile starts at position {largest}, but positions must fit in int32.\n"
             "Cut the axis into parts shorter than 2**31."
@@ -119,15 +119,6 @@ def cut(x: Array, frame: Frame, indices: Array) -> Array:
     return jax.vmap(lambda index: cut_tile(x, frame, index))(indices)
 
 
-def seen_as(array: Array, dtype: np.dtype) -> Array:
-    return array if array.dtype == dtype else lax.bitcast_convert_type(array, dtype)
-
-
-def _sum(under: Array, piece: Array) -> Array:
-    """A canvas may be held as its bits."""
-    return seen_as(seen_as(under, piece.dtype) + piece, under.dtype)
-
-
 def add(
     canvas: Array,
     stack: Array,
@@ -139,10 +130,10 @@ def add(
 ) -> Array:
     """Add the first `count` tiles of a stack into `canvas`, in place."""
     if is_shared(frame):
-        return _sum(canvas, stack)
+        return canvas + stack
 
     def add_tile(i: Any, canvas: Array) -> Array:
-        total = _sum(cut_tile(canvas, frame, indices[i]), stack[i])
+        total = cut_tile(canvas, frame, indices[i]) + stack[i]
         corner = _corner(canvas.ndim, frame, indices[i])
         return lax.dynamic_update_slice(canvas, total, corner, allow_negative_indices=False)
 

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from tilepool.loop.primitive import Body, Route, sweep
 from tilepool.xla.fusion import after, may_be_sharded, on_each_backend
 from tilepool.xla.internals import ShapedArray
 
-T = TypeVar("T")
 # Positions per step: what stays in a CPU's cache, and what keeps an accelerator busy.
 _STEP_POSITIONS_ON_CPU = 64 * 64
 _STEP_POSITIONS = 512 * 512
@@ -119,7 +118,7 @@ class Pass(NamedTuple):
     handed_on: tuple[int, ...] = ()
     waits_for: Array | None = None  # Or it might start while an earlier pass's values are alive.
 
-    def with_step(self, types: Sequence[ShapedArray], run: Callable[[int], T]) -> T:
+    def with_step[T](self, types: Sequence[ShapedArray], run: Callable[[int], T]) -> T:
         """`run(tiles_per_step)`. Where backends differ in that, one is chosen when lowering."""
         most = max(math.prod(part.grid) if part.batchable else 1 for part in self.parts)
         # vmap folds tiles into a convolution's batch, which would shuffle it between devices.

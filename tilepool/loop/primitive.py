@@ -7,7 +7,7 @@ order. It recomputes each step, keeps no activations and never builds a whole-im
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,10 +34,9 @@ from tilepool.xla.internals import (
     teach_transforms,
 )
 
-T = TypeVar("T")
 # body(indices, count, *pieces) -> pieces. Row i of `indices` is the grid position of tile i.
 # Tiles from `count` on are fillers, which repeat the last real one.
-Body: TypeAlias = Callable[..., Sequence[Array]]
+type Body = Callable[..., Sequence[Array]]
 
 
 sweep_p = Primitive("tilepool_sweep")
@@ -91,7 +90,7 @@ def sweep(
     )
 
 
-def _distinct(
+def _distinct[T](
     values: Sequence[T], key: Callable[[T], int] = hash
 ) -> tuple[list[T], tuple[int, ...]]:
     """Each value once, and the place among those of each."""

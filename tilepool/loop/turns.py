@@ -16,7 +16,6 @@ from tilepool.loop.frames import Frame
 from tilepool.xla.convolutions import with_channels_last
 from tilepool.xla.fusion import in_a_branch, zeros_after
 from tilepool.xla.internals import ClosedJaxpr, ShapedArray, jaxpr_as_fun, zeros_like_aval
-from tilepool.xla.narrow_floats import as_updated_in_place, sliced_before_widened
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,8 +81,7 @@ def _loop(
         first += i * route.step
         numbers = (first + jnp.arange(route.step, dtype=np.int32)).clip(max=end - 1).clip(0)
         indices, count = _grid_positions(numbers, route.grid), (end - first).clip(0, route.step)
-        operands = [sliced_before_widened(x, i) if on_cpu else x for x in given.operands]
-        stacks = cut_all([operands[source] for source in wiring.sources], route, indices)
+        stacks = cut_all([given.operands[source] for source in wiring.sources], route, indices)
         pieces, canvases = jaxpr_as_fun(body)(indices, count, *stacks), list(canvases)
         for j, piece, frame in zip(wiring.targets, pieces, route.writes, strict=True):
             piece = piece.astype(dtypes[j])
@@ -96,13 +94,11 @@ def _loop(
         given.seeds[i] if i in given.seeds else zeros_like_aval(t) for i, t in enumerate(types)
     )
     canvases = [start.astype(dtype) for start, dtype in zip(starts, dtypes, strict=True)]
-    canvases = list(map(as_updated_in_place, canvases)) if on_cpu else canvases
     for body, route, own_rows in zip(bodies, routes, given.rows, strict=True):
         first, end = own_rows * math.prod(route.grid[1:])
         advance = functools.partial(turn, body, route, first, end)
         canvases = lax.fori_loop(np.int32(0), np.int32(route.turns), advance, canvases)
-    columns = zip(canvases, dtypes, types, strict=True)
-    return [frames.seen_as(canvas, dtype).astype(aval.dtype) for canvas, dtype, aval in columns]
+    return [canvas.astype(aval.dtype) for canvas, aval in zip(canvases, types, strict=True)]
 
 
 def _grid_positions(numbers: Array, grid: Sequence[int]) -> Array:

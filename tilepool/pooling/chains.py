@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import jax.numpy as jnp
 
@@ -16,7 +15,6 @@ from tilepool.pooling.stencils import Regular, Stencil
 from tilepool.pooling.taps import has_long_rows, reads_rows
 from tilepool.xla.fusion import on_each_backend
 
-T = TypeVar("T")
 _MOST_JOINT_TAPS = 27
 # For windows that overlap or are padded, on a CPU, which then gathers whole rows.
 _MOST_JOINT_ROWS, _SHORTEST_JOINT_ROW = 9, 32
@@ -24,7 +22,7 @@ _MOST_SHIFTED_OVERLAP = 8
 _MOST_CROSSED_TAPS = 16
 
 
-def with_stencils(
+def with_stencils[T](
     windows: Sequence[Windows], shape: Shape, kernel: Callable[[list[Stencil]], T]
 ) -> T:
     return on_each_backend(lambda on_cpu: kernel(stencils_for(windows, shape, on_cpu)))

@@ -7,7 +7,7 @@ value is then gathered, so nothing is unfolded.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +23,6 @@ from tilepool.pooling.stencils import Regular
 from tilepool.xla.fusion import unfused
 from tilepool.xla.linear import linear
 
-T = TypeVar("T")
 _MOST_TAPS = 2**30 - 1  # Rules number the taps in int32, and may add two such numbers.
 
 
@@ -70,7 +69,7 @@ class Taps:
             arrays = [_tap_along(w, x, tap) for x in arrays]
         return self._seen(*arrays)
 
-    def scan(self, step: Callable[..., T], carry: T) -> T:
+    def scan[T](self, step: Callable[..., T], carry: T) -> T:
         """Apply `carry = step(carry, number, *taps)` for each tap, in row-major order.
 
         A step must reach each part of its result from the same part of `carry` by one path only.

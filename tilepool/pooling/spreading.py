@@ -13,7 +13,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import chex
 import jax
@@ -29,7 +29,7 @@ from tilepool.xla.fusion import in_a_branch
 
 # term(tap, *arrays): what an input gets from one window, in which it is tap number `tap`.
 # That number is -1 where no such window exists, and the term must then be zero.
-Term: TypeAlias = Callable[..., Array]
+type Term = Callable[..., Array]
 _MOST_FUSED_PADS = 3  # With more padded reads in one kernel, a CPU no longer vectorises it.
 _WIDEST_TABLE = 4096  # The tap numbers of a wider block would bloat the program as a constant.
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +25,7 @@ from tilepool.pooling.totals import sums
 from tilepool.pooling.winners import extremes
 from tilepool.xla.fusion import on_each_backend
 
-Counts: TypeAlias = tuple[tuple[int, int], ...]  # (axis, windows), in the order of the axes.
+type Counts = tuple[tuple[int, int], ...]  # (axis, windows), in the order of the axes.
 
 
 def _counts(x: Array, output_shape: Ints, axes: Ints | None) -> Counts:
@@ -174,7 +173,7 @@ def _fractional_max(rows: tuple[tuple[int, int, int], ...], x: Array, key: Array
     for (axis, m, k), gap, draw in reversed(list(zip(rows, gaps, draws, strict=True))):
         n = x.shape[axis]
         earliest, rest = np.divmod((np.arange(m) + (m == 1)) * (n - k), gap)
-        starts = earliest + (rest + draw) // gap
+        starts = jnp.asarray(earliest + (rest + draw) // gap)
         if being_read.value:  # The taps that a window can have are known before the draw.
             taps = earliest[:, None] + np.arange(k + 1)
             x = reduce_taps(

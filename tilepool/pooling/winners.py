@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from tilepool.xla.fusion import apart, in_a_branch
 from tilepool.xla.linear import linear
 
 # Each stencil with its offsets: the number of the winning tap, or `size` in an empty window.
-Trail: TypeAlias = Sequence[tuple[Stencil, Array]]
+type Trail = Sequence[tuple[Stencil, Array]]
 _MOST_OVERLAP_ON_CPU, _MOST_OVERLAP = 7, 16
 _TAPS_PER_LEVEL = 5
 

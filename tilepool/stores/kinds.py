@@ -4,13 +4,13 @@ import functools
 import gc
 import types
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
 # An object of a library that is not imported here, such as a Zarr array or a node of a dask graph.
-Foreign: TypeAlias = Any
+type Foreign = Any
 _GRAPH_CONTAINERS = (dict, list, tuple, functools.partial, types.CellType, types.MethodType)
 
 

@@ -1,9 +1,8 @@
 """Boxes in an array, as tuples of slices."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
-Region: TypeAlias = tuple[slice, ...]
+type Region = tuple[slice, ...]
 
 
 def everything(shape: Sequence[int]) -> Region:

@@ -1,17 +1,15 @@
 """Stand-ins for arrays, for work that needs only shapes."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from tilepool.tiling.subnet import as_arrays
 
-T = TypeVar("T")
 
-
-def abstractly(fn: Callable[..., T], *trees: Any) -> T:
+def abstractly[T](fn: Callable[..., T], *trees: Any) -> T:
     """Call `fn` on `trees` with every `ShapeDtypeStruct` as an array, and compute nothing."""
     leaves, tree = jax.tree.flatten(trees)
     structs = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}

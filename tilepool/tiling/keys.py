@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +23,9 @@ _ONLY_FIRST_OPERAND = ("random_fold_in", "gather", "dynamic_slice")
 _NAMES_OF_KEYS = ("key", "rngs")
 
 # Names a PRNG implementation, as `jax.random.wrap_key_data` takes it. JAX exports no such type.
-Implementation: TypeAlias = Any
+type Implementation = Any
 # By their places among the leaves of `Arguments`.
-RawKeys: TypeAlias = Mapping[int, Implementation]
+type RawKeys = Mapping[int, Implementation]
 
 
 class Arguments(NamedTuple):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from tilepool.tiling.subnet import as_arrays, axes_of_each, leaf_names
 from tilepool.xla.binding import evaluate
 from tilepool.xla.internals import ClosedJaxpr, zeros_like_aval
 
-Dims: TypeAlias = Sequence[int | None]  # Where an array has each of the flipped axes, if at all.
+type Dims = Sequence[int | None]  # Where an array has each of the flipped axes, if at all.
 
 
 def mirrored(fn: Callable[..., Any], axes: Ints, *, out_axes: Any = None) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
@@ -16,7 +16,6 @@ from tilepool.stores.source import is_outside_memory
 from tilepool.xla import dataflow
 from tilepool.xla.internals import Jaxpr, JaxprEqn
 
-T = TypeVar("T")
 _USE_THE_MODULE = (
     "Wrap the module in tilepool.linen.TileSubnet or tilepool.nnx.TileSubnet, which carry its "
     "random keys and statistics, or put it in evaluation mode."
@@ -36,7 +35,7 @@ class _Forked:
     rngs: Any
 
 
-def with_forked_rngs(arguments: T) -> T:
+def with_forked_rngs[T](arguments: T) -> T:
     """Advance each `nnx.Rngs` among the arguments once, as an untiled call would."""
     # Nobody holds an Rngs unless NNX is loaded already.
     kinds = tuple(getattr(sys.modules.get("flax.nnx"), name, ()) for name in ("Rngs", "RngStream"))

@@ -6,7 +6,7 @@ import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -31,7 +31,7 @@ from tilepool.tiling.stitches import Stitch
 from tilepool.tiling.subnet import Options, as_arrays, leaf_names
 from tilepool.tiling.tiler import Tiler
 
-PathLike: TypeAlias = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 _ROOM_WITHOUT_A_BUDGET = 64 * 2**20
 
 

@@ -18,7 +18,6 @@ from tilepool.geometry.shapes import resized
 from tilepool.xla.fusion import in_a_branch
 from tilepool.xla.internals import ClosedJaxpr, JaxprEqn, Primitive, lower_as
 from tilepool.xla.jaxprs import has_equation, inner_jaxprs, is_jaxpr, opened
-from tilepool.xla.long_rows import in_long_rows
 
 _MOST_COPIES = 13  # Of an activation, to lay its taps side by side. A 7 x 7 stem needs 49 / 4.
 _MOST_PLANE_COPIES = 5
@@ -47,9 +46,7 @@ def _channels_last(
 def _fastest(taps: Sequence[int], params: Mapping[str, Any]) -> Callable[..., Array]:
     if _fills_blocks(taps, params):
         return _block_by_block
-    if _plane_copies(taps, params):
-        return _plane_by_plane
-    return _as_one_plane if len(taps) == 2 and not is_grouped(params) else _convolved
+    return _plane_by_plane if _plane_copies(taps, params) else _convolved
 
 
 def forward_copies(taps: Sequence[int], params: Mapping[str, Any]) -> tuple[float, float]:
@@ -60,7 +57,7 @@ def forward_copies(taps: Sequence[int], params: Mapping[str, Any]) -> tuple[floa
 def _convolved(image: Array, kernel: Array, params: Mapping[str, Any]) -> Array:
     rank = image.ndim
     nhwc, hwio = (0, rank - 1, *range(1, rank - 1)), (rank - 1, rank - 2, *range(rank - 2))
-    # jaxlib 0.10 reads outside the image if a convolution crops one end and pads the other.
+    # jaxlib 0.11 reads outside the image if a convolution crops one end and pads the other.
     axes = list(zip(params["padding"], params["lhs_dilation"], strict=True))
     crops = [min(low, 0) * (dilation == 1) for (low, _), dilation in axes]
     rest = tuple((low - crop, high) for ((low, high), _), crop in zip(axes, crops, strict=True))
@@ -114,17 +111,7 @@ def _plane_by_plane(image: Array, kernel: Array, params: Mapping[str, Any]) -> A
     planes = _planes_side_by_side(image, len(kernel), *(params[name][0] for name in per_axis))
     flat = {**params, **{name: params[name][1:] for name in per_axis}, "out_sharding": None}
     kernel = lax.collapse(jnp.moveaxis(kernel, 0, 2), 2, 4)
-    return _each_plane(planes, kernel, flat)
-
-
-def _as_one_plane(image: Array, kernel: Array, params: Mapping[str, Any]) -> Array:
-    return _each_plane(image[:, None], kernel, params)[:, 0]
-
-
-def _each_plane(planes: Array, kernel: Array, params: Mapping[str, Any]) -> Array:
-    if (result := in_long_rows(_convolved, planes, kernel, params)) is not None:
-        return result
-    result = _convolved(lax.collapse(planes, 0, 2), kernel, params)
+    result = _convolved(lax.collapse(planes, 0, 2), kernel, flat)
     return result.reshape(*planes.shape[:2], *result.shape[1:])
 
 

@@ -1,24 +1,22 @@
 """Follows labels through a jaxpr, into its calls, branches and loops."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias, TypeVar
 
 from tilepool.xla.equations import Kind, body_of, has_effects, kind_of, scan_layout
 from tilepool.xla.internals import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from tilepool.xla.jaxprs import inner_jaxprs, is_inexact, opened
 
-T = TypeVar("T")
-Labels: TypeAlias = list[frozenset[T]]  # One set for each of several values.
+type Labels[T] = list[frozenset[T]]  # One set for each of several values.
 # Sees every equation with its operands' labels, and gives the labels of all its results. Those of
 # a call, a branch or a loop come from its body instead.
-Rule: TypeAlias = Callable[[JaxprEqn, Labels[T]], frozenset[T]]
+type Rule[T] = Callable[[JaxprEqn, Labels[T]], frozenset[T]]
 
 
-def union(labels: Sequence[frozenset[T]]) -> frozenset[T]:
+def union[T](labels: Sequence[frozenset[T]]) -> frozenset[T]:
     return frozenset().union(*labels)
 
 
-def propagate(jaxpr: Jaxpr, inputs: Labels[T], rule: Rule[T]) -> Labels[T]:
+def propagate[T](jaxpr: Jaxpr, inputs: Labels[T], rule: Rule[T]) -> Labels[T]:
     """The labels of a jaxpr's results, given those of its arguments. Constants have none."""
     known: dict[Var, frozenset[T]] = dict(zip(jaxpr.invars, inputs, strict=True))
 
@@ -30,7 +28,7 @@ def propagate(jaxpr: Jaxpr, inputs: Labels[T], rule: Rule[T]) -> Labels[T]:
     return read(jaxpr.outvars)
 
 
-def _results(eqn: JaxprEqn, operands: Labels[T], rule: Rule[T]) -> Labels[T]:
+def _results[T](eqn: JaxprEqn, operands: Labels[T], rule: Rule[T]) -> Labels[T]:
     own = [rule(eqn, operands)] * len(eqn.outvars)
     name, bodies = eqn.primitive.name, [opened(inner)[0] for inner in inner_jaxprs(eqn.params)]
     if name == "while":
@@ -48,7 +46,7 @@ def _results(eqn: JaxprEqn, operands: Labels[T], rule: Rule[T]) -> Labels[T]:
     return own
 
 
-def _any_of(
+def _any_of[T](
     bodies: Sequence[Jaxpr], selector: frozenset[T], operands: Labels[T], rule: Rule[T]
 ) -> Labels[T]:
     """The `selector` picks a branch or some tiles. The operands are the bodies' last arguments."""
@@ -59,7 +57,9 @@ def _any_of(
     return [selector | union(column) for column in zip(*results, strict=True)]
 
 
-def _sweep(eqn: JaxprEqn, bodies: Sequence[Jaxpr], labels: Labels[T], rule: Rule[T]) -> Labels[T]:
+def _sweep[T](
+    eqn: JaxprEqn, bodies: Sequence[Jaxpr], labels: Labels[T], rule: Rule[T]
+) -> Labels[T]:
     first, (sources, targets) = 1 + len(eqn.params["seeded"]), eqn.params["wiring"]
     operands, canvases = labels[first:], [frozenset[T]()] * len(eqn.params["types"])
     pieces = _any_of(bodies, rule(eqn, labels[:first]), [operands[i] for i in sources], rule)
@@ -68,7 +68,7 @@ def _sweep(eqn: JaxprEqn, bodies: Sequence[Jaxpr], labels: Labels[T], rule: Rule
     return canvases + [operands[i] for i in eqn.params["handed_on"]]
 
 
-def _looped(body: Jaxpr, operands: Labels[T], carry: slice, rule: Rule[T]) -> Labels[T]:
+def _looped[T](body: Jaxpr, operands: Labels[T], carry: slice, rule: Rule[T]) -> Labels[T]:
     """A loop's results, once its carry gains no more labels. The carry leads the results."""
     operands = list(operands)
     while True:
@@ -79,12 +79,12 @@ def _looped(body: Jaxpr, operands: Labels[T], carry: slice, rule: Rule[T]) -> La
         operands[carry] = carried
 
 
-def _scan(eqn: JaxprEqn, body: Jaxpr, operands: Labels[T], rule: Rule[T]) -> Labels[T]:
+def _scan[T](eqn: JaxprEqn, body: Jaxpr, operands: Labels[T], rule: Rule[T]) -> Labels[T]:
     layout = scan_layout(eqn)
     return _looped(body, operands, slice(layout.constants, sum(layout)), rule)
 
 
-def _while(eqn: JaxprEqn, operands: Labels[T], rule: Rule[T]) -> Labels[T]:
+def _while[T](eqn: JaxprEqn, operands: Labels[T], rule: Rule[T]) -> Labels[T]:
     test, body = (opened(eqn.params[name])[0] for name in ("cond_jaxpr", "body_jaxpr"))
     count = eqn.params["cond_nconsts"]
     results = _looped(body, operands[count:], slice(eqn.params["body_nconsts"], None), rule)

@@ -1,4 +1,4 @@
-"""What kind of equation this is, across the spellings of jax 0.10 to 0.12 and their flags."""
+"""What kind of equation this is, across the spellings of jax 0.11 and 0.12 and their flags."""
 
 import enum
 import functools

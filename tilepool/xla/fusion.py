@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,16 +19,14 @@ from tilepool.xla.internals import (
     zeros_like_aval,
 )
 
-T = TypeVar("T")
 
-
-def on_each_backend(kernel: Callable[[bool], T]) -> T:
+def on_each_backend[T](kernel: Callable[[bool], T]) -> T:
     """`kernel(on_cpu)`. Both are traced, and the one for the device is chosen when lowering."""
     cpu, default = (functools.partial(kernel, on_cpu) for on_cpu in (True, False))
     return lax.platform_dependent(cpu=cpu, default=default)
 
 
-def only_if(condition: ArrayLike, fn: Callable[..., T], *args: Any) -> T:
+def only_if[T](condition: ArrayLike, fn: Callable[..., T], *args: Any) -> T:
     """`fn(*args)`, or zeros without running it."""
     jitted = jax.jit(fn, inline=True)
     traced = jitted.trace(*args)
@@ -40,12 +38,12 @@ def only_if(condition: ArrayLike, fn: Callable[..., T], *args: Any) -> T:
     return lax.cond(condition, jitted, never, *args)
 
 
-def in_a_branch(fn: Callable[..., T], *args: Any) -> T:
+def in_a_branch[T](fn: Callable[..., T], *args: Any) -> T:
     """Call `fn` in a branch that is always taken. XLA neither fuses nor schedules across one."""
     return only_if(lax.optimization_barrier(True), fn, *args)
 
 
-def barrier(tree: T) -> T:
+def barrier[T](tree: T) -> T:
     # Inside shard_map, one barrier would make all its operands vary along the same mesh axes.
     leaves, structure = jax.tree.flatten(tree)
     kinds = [jax.typeof(leaf).manual_axis_type for leaf in leaves]
@@ -57,7 +55,7 @@ def barrier(tree: T) -> T:
     return jax.tree.unflatten(structure, [held[i] for i in range(len(leaves))])
 
 
-def unfused(fn: Callable[..., T], *args: Any) -> T:
+def unfused[T](fn: Callable[..., T], *args: Any) -> T:
     """Call `fn` so that a CPU stores its arguments and results instead of recomputing them.
 
     Fused into a consumer that reads each element k times, a kernel runs k times. A GPU's compiler
@@ -68,7 +66,7 @@ def unfused(fn: Callable[..., T], *args: Any) -> T:
     return lax.platform_dependent(*args, cpu=functools.partial(in_a_branch, jitted), default=jitted)
 
 
-def apart(on_cpu: bool, fn: Callable[..., T], *args: Any) -> T:
+def apart[T](on_cpu: bool, fn: Callable[..., T], *args: Any) -> T:
     """Call `fn` so that its results are stored on any backend, and on a CPU its arguments too."""
     return in_a_branch(fn, *args) if on_cpu else barrier(fn(*args))
 
@@ -133,7 +131,7 @@ teach_transforms(
 )
 
 
-def zeros_after(types: Sequence[ShapedArray], operands: T) -> tuple[list[Array], T]:
+def zeros_after[T](types: Sequence[ShapedArray], operands: T) -> tuple[list[Array], T]:
     """Zeros that XLA cannot make before `operands` exist, nor copy from other zeros."""
     scalars = [np.zeros((), aval.dtype) for aval in types]
     scalars, operands = barrier((scalars, operands))

@@ -1,4 +1,4 @@
-"""The part of JAX's semi-public API that tilepool uses. It holds from jax 0.10 to 0.12."""
+"""The part of JAX's semi-public API that tilepool uses. It holds in jax 0.11 and 0.12."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

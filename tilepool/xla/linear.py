@@ -4,7 +4,7 @@ This is `jax.custom_derivatives.linear_call` with a batching rule, which that la
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 from jax import Array
@@ -19,7 +19,7 @@ from tilepool.xla.internals import (
     teach_transforms,
 )
 
-Map: TypeAlias = Callable[..., Array]
+type Map = Callable[..., Array]
 linear_p = Primitive("tilepool_linear")
 
 

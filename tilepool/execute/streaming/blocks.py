@@ -7,7 +7,7 @@ known in advance along each axis.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tilepool.loop.frames import Frame
 from tilepool.loop.passes import Part
 from tilepool.stores.regions import Region
 
-Place: TypeAlias = tuple[int, ...]  # Of a tile in the grid of a whole pass, or of a block.
+type Place = tuple[int, ...]  # Of a tile in the grid of a whole pass, or of a block.
 
 
 class Row(NamedTuple):

@@ -4,7 +4,6 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from tilepool.stores.regions import Region, region_shape, within
 from tilepool.stores.reshaped import Readable
 
 # Gets a block with the sums of its tiles' results and weights, or with none if no tile ran.
-Deliver: TypeAlias = Callable[[Place, Sequence[np.ndarray]], None]
+type Deliver = Callable[[Place, Sequence[np.ndarray]], None]
 
 
 class Reader:

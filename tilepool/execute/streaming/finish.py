@@ -1,7 +1,7 @@
 """What `finish` makes of an output: learned from two tiny blocks, before any real one exists."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from tilepool.execute.job import Job
 from tilepool.execute.streaming.matching import in_order_of
 from tilepool.geometry.shapes import resized
 
-Finish: TypeAlias = Callable[[np.ndarray], ArrayLike]
+type Finish = Callable[[np.ndarray], ArrayLike]
 
 
 class Finished(NamedTuple):

@@ -1,11 +1,8 @@
 """Pairs the leaves of `out` and of `finish` with the outputs that they are meant for."""
 
-from typing import TypeVar
 
 import jax
 from jax.tree_util import DictKey, GetAttrKey, KeyPath, PyTreeDef
-
-Leaf = TypeVar("Leaf")
 
 
 def _steps(path: KeyPath) -> tuple[str, ...]:
@@ -22,7 +19,7 @@ def _may_pair_by_position(first: KeyPath, second: KeyPath) -> bool:
     return keys[0] == keys[1] and (fields[0] == fields[1] or not all(fields))
 
 
-def in_order_of(outputs: PyTreeDef, given: list[tuple[KeyPath, Leaf]]) -> list[Leaf] | None:
+def in_order_of[Leaf](outputs: PyTreeDef, given: list[tuple[KeyPath, Leaf]]) -> list[Leaf] | None:
     """The given leaves, one for each output, or None if it is unclear which goes with which."""
     example = jax.tree.unflatten(outputs, range(outputs.num_leaves))
     wanted = [path for path, _ in jax.tree.leaves_with_path(example)]

@@ -5,7 +5,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from tilepool.execute.streaming.steps import Steps
 from tilepool.execute.streaming.survey import Surveyed
 from tilepool.loop.frames import region
 
-Skip: TypeAlias = Callable[[list[np.ndarray]], object]
+type Skip = Callable[[list[np.ndarray]], object]
 _MOST_IDLE_TILES_AT_ONCE = 64
 
 

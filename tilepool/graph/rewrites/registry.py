@@ -1,7 +1,7 @@
 """Which rewrites there are for each primitive. The first that applies is taken."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from tilepool.graph.nodes import Node, Value
 from tilepool.xla.internals import zeros_like_aval
@@ -14,7 +14,7 @@ class Rewrite(NamedTuple):
     inputs: Sequence[Value]
 
 
-Rewriter: TypeAlias = Callable[[Node], Rewrite | None]
+type Rewriter = Callable[[Node], Rewrite | None]
 REWRITERS: dict[str, list[Rewriter]] = {}
 
 

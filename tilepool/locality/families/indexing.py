@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +17,6 @@ from tilepool.locality.rules import Path, Site, emitter, others, reduced, rule
 REDUCING_SCATTERS = ("scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
 SCATTERS = ("scatter", *REDUCING_SCATTERS)
 _LARGEST_SMALL_TABLE = 2**16
-_Indices = TypeVar("_Indices", Array, np.ndarray)
 
 
 class _Component(NamedTuple):
@@ -76,7 +75,7 @@ def _components(node: Node) -> list[_Component]:
     return node.memo["components"]
 
 
-def _as_int32(indices: _Indices) -> _Indices:
+def _as_int32[Indices: (Array, np.ndarray)](indices: Indices) -> Indices:
     """An index that 32 bits cannot hold stays out of range, on its own side."""
     own, narrow = np.iinfo(indices.dtype), np.iinfo(np.int32)
     if own.max > narrow.max:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from tilepool.pooling.rois.align import Sampling, aligned_means
 from tilepool.pooling.rois.maxima import bin_maxima
 from tilepool.stores.source import as_jax_array
 
-Kernel: TypeAlias = Callable[[Array, Array, Array], Array]
+type Kernel = Callable[[Array, Array, Array], Array]
 
 
 class _Layout(NamedTuple):
@@ -203,10 +203,14 @@ def _checked_boxes(boxes: ArrayLike, layout: _Layout) -> Array:
             "(x0, y0, x1, y1), as torchvision has them, become boxes[:, -4:].reshape(-1, 2, 2)"
             "[..., ::-1]. A fifth column before those is the batch_index."
         )
-    if not isinstance(corners, jax.core.Tracer) and not np.isfinite(corners).all():
-        number = np.argwhere(~np.isfinite(corners))[0, 0]
-        raise ValueError(f"boxes[{number}] is not finite.\nDrop it, or replace it with zeros.")
+    if not isinstance(corners, jax.core.Tracer) and (bad := _not_finite(corners)):
+        raise ValueError(f"boxes[{bad[0]}] is not finite.\nDrop it, or replace it with zeros.")
     return corners
+
+
+def _not_finite(corners: Array) -> list[int]:
+    """With NumPy, which gives an answer for constants under `jit` too."""
+    return np.argwhere(~np.isfinite(np.asarray(corners)))[:, 0].tolist()
 
 
 def _checked_images(batch_index: ArrayLike | None, x: Array, layout: _Layout) -> Array | None:

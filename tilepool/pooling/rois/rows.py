@@ -1,7 +1,7 @@
 """Reads rows of an image for a block of boxes at a time, and adds into them on the way back."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,6 @@ from tilepool.arrays import take
 from tilepool.geometry.link import ceil_div
 from tilepool.geometry.shapes import Shape, static_size
 
-T = TypeVar("T")
 # Elements of the result per block: what a CPU's cache holds, and what keeps an accelerator busy.
 _BLOCK_ON_CPU = 2**16
 _BLOCK = 2**22
@@ -32,11 +31,11 @@ class Blocks(NamedTuple):
         filled = jnp.pad(order, (0, -count % blocks), constant_values=count)
         return cls(filled.reshape(blocks, -1), jnp.argsort(order))
 
-    def map(self, fn: Callable[[T], Array], per_box: T) -> Array:
+    def map[T](self, fn: Callable[[T], Array], per_box: T) -> Array:
         results = lax.map(lambda numbers: fn(_picked(per_box, numbers)), self.numbers)
         return take(lax.collapse(results, 0, 2), self.places, 0)
 
-    def add(
+    def add[T](
         self, fn: Callable[[Array, Array, T], Array], canvas: Array, values: Array, per_box: T
     ) -> Array:
         """Apply `canvas = fn(canvas, values, per_box)` for each block."""
@@ -48,7 +47,7 @@ class Blocks(NamedTuple):
         return lax.scan(step, canvas, self.numbers)[0]
 
 
-def _picked(per_box: T, numbers: Array) -> T:
+def _picked[T](per_box: T, numbers: Array) -> T:
     return jax.tree.map(lambda table: take(table, numbers, 0), per_box)
 
 

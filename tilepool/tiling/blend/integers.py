@@ -7,7 +7,6 @@ lie along a last axis of the canvas. Long division turns them into the mean. Wit
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +15,6 @@ from jax.typing import DTypeLike
 
 from tilepool.geometry.link import ceil_div
 from tilepool.loop.passes import Canvas, Part
-
-Sums = TypeVar("Sums", Array, np.ndarray)  # A stream divides on the host.
 
 
 def _is_whole(dtype: DTypeLike) -> bool:
@@ -102,7 +99,7 @@ class _Digits:
         factors = [jnp.ones_like(biased), *digits]
         return jnp.stack(factors, -1) * weights.astype(self.unsigned)[..., None]
 
-    def mean(self, sums: Sums) -> Sums:
+    def mean[Sums: (Array, np.ndarray)](self, sums: Sums) -> Sums:  # A stream divides on the host.
         """The nearest whole number to the mean, and the even one on a tie."""
         weight = sums[..., 0].clip(1)  # It is zero where a stream skipped every tile.
         quotient, remainder = divmod(sums[..., 1], weight)

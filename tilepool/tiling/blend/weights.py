@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -49,9 +49,6 @@ class _WideFloats:
         share = _share(self._in_units_of(total.exponent), total.mantissa)
         # It may be all there is, if a stream skips the other tiles.
         return jnp.where(self.mantissa > 0, jnp.maximum(share, _LEAST_SHARE), 0)
-
-
-_Weights = TypeVar("_Weights", Array, _WideFloats)
 
 
 def _share(own: Array, total: Array) -> Array:
@@ -99,14 +96,14 @@ def _model(span: Span, a: int) -> _Model:
     return _Model(Span(a, span.size, tuple(map(int, kept))), twins)
 
 
-def _along(span: Span, window: _Weights) -> _Weights:
+def _along[Weights: (Array, _WideFloats)](span: Span, window: Weights) -> Weights:
     """The sum of `window` laid at each start of `span`."""
 
     def zeros(leaf: Array) -> Array:
         shape = resized(leaf.shape, [span.axis], [span.starts[-1] + span.size])
         return jnp.zeros(shape, leaf.dtype)
 
-    def add(i: Array, totals: _Weights) -> _Weights:
+    def add(i: Array, totals: Weights) -> Weights:
         at = frames.look_up(span.starts, i)
         under = jax.tree.map(
             lambda x: lax.dynamic_slice_in_dim(x, at, span.size, span.axis), totals
@@ -121,7 +118,7 @@ def _along(span: Span, window: _Weights) -> _Weights:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _totals(spans: tuple[Span, ...], window: _Weights) -> _Weights:
+def _totals[Weights: (Array, _WideFloats)](spans: tuple[Span, ...], window: Weights) -> Weights:
     """The sum of the windows of all tiles, which lays them out one axis after another."""
     for span in reversed(spans):
         window = _along(span, window)

@@ -44,7 +44,9 @@ def reach(axis: TiledAxis, nodes: Sequence[Node], target: Value, measure: Measur
         return Reach()
     step, period = placement.step, max(1, int(alignment(axis) / placement.step))
     middle = placement.track.length // 2 // period * period
-    first = middle + np.arange(1 if measure is Measure.BLOCK else min(period, _MOST_PROBES))
+    first: np.ndarray = middle + np.arange(
+        1 if measure is Measure.BLOCK else min(period, _MOST_PROBES)
+    )
     if measure is Measure.TILE:  # One row of what must be right, and one of what must be there.
         first = np.stack([first, first])
     own = Interval(first, first + (period if measure is Measure.BLOCK else 1))

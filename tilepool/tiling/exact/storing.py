@@ -1,14 +1,13 @@
 """The choices of what to store at a cut. Whatever waits there and is not stored is made again."""
 
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias
 
 import jax
 
 from tilepool.graph.nodes import Value
 from tilepool.tiling.exact.outline import Outline
 
-Stored: TypeAlias = frozenset[Value]
+type Stored = frozenset[Value]
 _MOST_GIVEN_UP_SINGLY = 3
 
 
