@@ -10,7 +10,6 @@ from hypothesis import HealthCheck, settings
 QUICK_CODE = (
     "--xla_backend_optimization_level=0",
     "--xla_cpu_parallel_codegen_split_count=1",
-    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
 )
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_CODE))
 jax.config.update("jax_num_cpu_devices", 4)

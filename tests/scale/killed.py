@@ -6,10 +6,11 @@ import sys
 import threading
 from pathlib import Path
 
+import jax
 import tqdm
 import zarr
 
-from tests.scale.streams import normalised, stream
+from tests.scale.streams import normalised, on_one_device, stream
 
 
 def run(folder):
@@ -26,4 +27,7 @@ if __name__ == "__main__":
             threading.Timer(delay, os.kill, [os.getpid(), signal.SIGKILL]).start()
 
     tqdm.std.tqdm.update = update
-    run(folder)
+    # As in the suite: XLA starts a thread for each device, and their number changes how sums round.
+    jax.config.update("jax_num_cpu_devices", 4)
+    with on_one_device():
+        run(folder)
