@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -157,11 +158,11 @@ def _gathered(windows: Sequence[Windows], x: Array, numbers: Array) -> Array:
         places, plane = places + plane * positions, plane * x.shape[w.axis]
     axes = [w.axis for w in windows]
     together = range(axes[0], axes[0] + len(axes))
-
-    def flat(array: Array) -> Array:
-        return lax.collapse(jnp.moveaxis(array, axes, together), together.start, together.stop)
-
-    places = places.clip(0, plane - 1)
-    values = jnp.take_along_axis(flat(x), flat(places), together.start, "promise_in_bounds")
-    values = values.reshape(jnp.moveaxis(places, axes, together).shape)
-    return jnp.moveaxis(values, together, axes)
+    planes = lax.collapse(jnp.moveaxis(x, axes, together), together.start, together.stop)
+    # `take_along_axis` would need the places reshaped, and a GPU would then store them.
+    others = tuple(dim for dim in range(x.ndim) if dim not in axes)
+    in_planes = tuple(dim for dim in range(planes.ndim) if dim != together.start)
+    dimensions = lax.GatherDimensionNumbers((), (axes[0],), (axes[0],), in_planes, others)
+    sizes = tuple(jax.core.min_dim(1, n) for n in planes.shape)
+    places = places.clip(0, plane - 1)[..., None]
+    return lax.gather(planes, places, dimensions, sizes, mode="promise_in_bounds")

@@ -1,6 +1,5 @@
 """Pairs the leaves of `out` and of `finish` with the outputs that they are meant for."""
 
-
 import jax
 from jax.tree_util import DictKey, GetAttrKey, KeyPath, PyTreeDef
 
