@@ -28,6 +28,11 @@ class Monoid(NamedTuple):
     spelled_out: Callable[[Any, Any], Array]
 
 
+def lacks_zero(dtype: np.dtype) -> bool:
+    """A float of exponents alone does."""
+    return jnp.issubdtype(dtype, jnp.floating) and float(np.array(0.0, dtype)) != 0
+
+
 def _bound(dtype: Any, side: int) -> np.ndarray:
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return np.array(complex(*[(-np.inf, np.inf)[side]] * 2), dtype)

@@ -39,6 +39,13 @@ def test_pytrees_at_several_resolutions_with_shared_arguments(stitch):
     assert_close(actual[1], expected[1], 1e-2 if stitch == tp.Blend() else 1e-5)
 
 
+@every_stitch
+def test_a_result_in_a_float_that_has_no_zero(stitch):
+    x = np.float32([1, 2, 4, 8, 0.5, 16])
+    y = tp.tile_subnet(lambda t: t.astype(jnp.float8_e8m0fnu), (2,), stitch)(x)
+    assert_close(y, x.astype(jnp.float8_e8m0fnu), 0)
+
+
 def blockwise(x, w):
     return jnp.sin(tp.max_pool(x * w, (2,)) * w)
 

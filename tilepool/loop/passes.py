@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from tilepool.arrays import lacks_zero
 from tilepool.geometry.link import Interval, ceil_div
 from tilepool.geometry.shapes import Shape
 from tilepool.loop import frames
@@ -179,6 +180,8 @@ def _body(part: Part, route: Route) -> Body:
         pieces = []
         for result, write, frame in zip(results, part.writes, route.writes, strict=True):
             result = jnp.asarray(result)
+            if lacks_zero(result.dtype):  # Tiles are added into zeros.
+                result = result.astype(np.float32)
             if write.weights:
                 result = _weighted(result, write.weights(index))
             if real is not None:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from tilepool.arrays import Monoid
+from tilepool.arrays import Monoid, lacks_zero
 from tilepool.geometry.windows import Windows
 from tilepool.graph.calls import being_read, in_one_piece
 from tilepool.graph.pooling import Pooling, are_few_and_long, reduce_bins
@@ -23,16 +23,12 @@ def as_array(x: ArrayLike) -> Array:
             f"Pooling needs numbers or booleans, but got an array of {x.dtype}.\n"
             "Check the order of the arguments."
         )
-    if jnp.issubdtype(x.dtype, jnp.floating) and not _has_zero(x.dtype):
+    if lacks_zero(x.dtype):
         raise TypeError(
             f"{x.dtype} has no zero, which padding, masks and gradients need.\n"
             "Pool x.astype(jnp.float32) instead."
         )
     return x
-
-
-def _has_zero(dtype: np.dtype) -> bool:
-    return float(np.array(0.0, dtype)) == 0
 
 
 def as_real(x: ArrayLike, operation: str) -> Array:
