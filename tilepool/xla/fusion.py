@@ -62,7 +62,6 @@ def unfused[T](fn: Callable[..., T], *args: Any) -> T:
     weighs that itself.
     """
     jitted = jax.jit(fn, inline=True)
-    # jaxlib 0.10 removes barriers before it fuses for the CPU.
     return lax.platform_dependent(*args, cpu=functools.partial(in_a_branch, jitted), default=jitted)
 
 
