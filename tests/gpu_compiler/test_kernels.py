@@ -8,6 +8,7 @@ import pytest
 import tilepool as tp
 from benchmarks.harness import both_ways
 from benchmarks.traffic import compiled, devices, measured, traffic
+from tests.helpers import convolve
 
 IMAGE = jax.ShapeDtypeStruct((1, 1024, 1024, 3), np.float32)
 
@@ -70,6 +71,21 @@ def test_the_gradient_of_any_reducer_needs_no_scatter(size, options):
     x = jax.ShapeDtypeStruct((4, 64 if size < 99 else 8, 8), np.float32)
     padding = "VALID" if options else "SAME"
     assert not traffic(lambda x: tp.pool(jnp.var, x, (size,), 2, padding, **options), x).scatters
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "channel_axis"),
+    [((1, 160, 160, 160, 8), "float32", -1), ((1, 8, 2048, 2048), "bfloat16", 1)],
+)
+def test_no_whole_image_is_copied_into_the_layout_of_a_convolution(shape, dtype, channel_axis):
+    def two_layers(x):
+        y = convolve(jnp.tanh(convolve(jnp.moveaxis(x, channel_axis, -1))))
+        return jnp.moveaxis(y, -1, channel_axis)
+
+    axes, x = np.delete(range(len(shape)), [0, channel_axis]), jax.ShapeDtypeStruct(shape, dtype)
+    tiled = tp.tile_subnet(two_layers, memory="32MiB", axes=axes)
+    for program in (compiled(tiled, x), compiled(both_ways(tiled), x, x)):
+        assert program.memory_analysis().temp_size_in_bytes <= 32 * 2**20
 
 
 def test_the_default_step_is_that_of_the_device_and_not_of_the_host():

@@ -16,6 +16,7 @@ from tilepool.loop.frames import Frame
 from tilepool.xla.convolutions import with_channels_last
 from tilepool.xla.fusion import in_a_branch, zeros_after
 from tilepool.xla.internals import ClosedJaxpr, ShapedArray, jaxpr_as_fun, zeros_like_aval
+from tilepool.xla.layouts import row_major
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +76,10 @@ def _loop(
         for i, aval in enumerate(types)
     ]
 
+    def laid_out(stacks: Sequence[Array], places: Sequence[Frame]) -> list[Array]:
+        pairs = zip(stacks, places, strict=True)
+        return [x if on_cpu or frames.is_shared(frame) else row_major(x) for x, frame in pairs]
+
     def turn(
         body: ClosedJaxpr, route: Route, first: Array, end: Array, i: Array, canvases: list[Array]
     ) -> list[Array]:
@@ -82,7 +87,8 @@ def _loop(
         numbers = (first + jnp.arange(route.step, dtype=np.int32)).clip(max=end - 1).clip(0)
         indices, count = _grid_positions(numbers, route.grid), (end - first).clip(0, route.step)
         stacks = cut_all([given.operands[source] for source in wiring.sources], route, indices)
-        pieces, canvases = jaxpr_as_fun(body)(indices, count, *stacks), list(canvases)
+        pieces = jaxpr_as_fun(body)(indices, count, *laid_out(stacks, route.reads))
+        pieces, canvases = laid_out(pieces, route.writes), list(canvases)
         for j, piece, frame in zip(wiring.targets, pieces, route.writes, strict=True):
             piece = piece.astype(dtypes[j])
             if route.most_rows is not None:  # This device may have run out of tiles.

@@ -5,6 +5,7 @@ from typing import Any
 
 from jax import Array
 from jax.core import ShapedArray, eval_jaxpr
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxpr_as_fun
 from jax.extend.random import threefry2x32_p
@@ -16,6 +17,7 @@ __all__ = [
     "ClosedJaxpr",
     "Jaxpr",
     "JaxprEqn",
+    "Layout",
     "Literal",
     "Primitive",
     "ShapedArray",
@@ -27,9 +29,11 @@ __all__ = [
     "is_undefined_primal",
     "jaxpr_as_fun",
     "lower_as",
+    "mlir",
     "source_info_util",
     "teach_transforms",
     "threefry2x32_p",
+    "with_layout_constraint",
     "zeros_like_aval",
 ]
 
