@@ -154,6 +154,16 @@ def test_adaptive_bins_run_from_floor_to_ceiling(data):
     assert_close(value_and_pullback(pool, x), (expected, (gradient,)))
 
 
+@pytest.mark.parametrize("channels", [1, 32])
+@pytest.mark.parametrize("block", [(2, 2), (3, 1), (4, 5), (6, 7), (1, 1)])
+def test_adaptive_means_of_even_bins_share_their_gradient_evenly(block, channels):
+    x = noise(3 * block[0], 2 * block[1], channels)
+    expected = x.reshape(3, block[0], 2, block[1], channels).mean((1, 3))
+    gradient = noise(3, 2, channels, seed=7).repeat(block[0], 0).repeat(block[1], 1)
+    actual = value_and_pullback(partial(tp.adaptive_avg_pool, output_shape=(3, 2)), x)
+    assert_close(actual, (expected, (gradient / math.prod(block),)))
+
+
 def test_adaptive_means_of_five_into_three():
     assert tp.adaptive_avg_pool([1, 2, 3, 4, 5], (3,)).tolist() == [1.5, 3, 4.5]
 

@@ -90,11 +90,15 @@ def adaptive_avg_pool(x: ArrayLike, output_shape: Ints, *, axes: Ints | None = N
 def _adaptive_mean(counts: Counts, x: Array) -> Array:
     y = widened(x).mean([axis for axis, m in counts if m == 1], keepdims=True)
     counts = tuple((axis, m) for axis, m in counts if m > 1)
-    bins = [(axis, *_bins(x.shape[axis], m)) for axis, m in counts]
+
+    def bin_sizes(axis: int, count: int) -> Array | int:
+        if x.shape[axis] % count == 0:
+            return x.shape[axis] // count
+        starts, stops = _bins(x.shape[axis], count)
+        return along(axis, x.ndim, jnp.asarray(stops - starts, y.dtype))
 
     def divided(total: Array) -> Array:
-        sizes = (along(axis, x.ndim, jnp.asarray(b - a, y.dtype)) for axis, a, b in bins)
-        return total / math.prod(sizes)
+        return total / math.prod((bin_sizes(*pair) for pair in counts), start=1.0)
 
     def in_stencils(on_cpu: bool) -> Array:
         return sums(y, longest_rows_first(_adaptive_stencils(y.shape, counts, on_cpu)), divided)

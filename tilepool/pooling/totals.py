@@ -69,7 +69,10 @@ def _share(cotangent: Array, stencil: Stencil) -> Array:
 def sums(
     x: Array, stencils: Sequence[Stencil], divided: Callable[[Array], Array] = lambda y: y
 ) -> Array:
-    """The sum of each window, `divided` by constants within the last kernel where that can be."""
+    """The sum of each window, `divided` by constants within the last kernel where that can be.
+
+    If all stencils are regular, they must be scalars: a gradient is divided after it is spread.
+    """
     if any(isinstance(stencil, Crossed) for stencil in crossed(stencils, x.shape)):
         return _in_one_pass(x, stencils, divided)
     if _can_end_in_a_fold(stencils, x.shape):
