@@ -23,7 +23,7 @@ from benchmarks.harness import (
     race,
 )
 
-SEED = 1729
+SEED = 60221
 
 
 class Case(NamedTuple):

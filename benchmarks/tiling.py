@@ -40,11 +40,12 @@ def exact():
     x, (net, params) = noise(1, 2048, 2048, 3), small_net(24)
     settings = {f"memory={size}": {"memory": size} for size in ("128MiB", "32MiB")}
     settings["tile_shape=256"] = {"tile_shape": (256, 256)}
-    for passes, transform in (("forward", lambda fn: fn), ("both", gradients)):
+    # A round is one call of each, and calls differ by more than the contenders do.
+    for passes, transform, rounds in (("forward", lambda fn: fn, 15), ("both", gradients, 3)):
         fns = {name: transform(tp.tile_subnet(net, **own)) for name, own in settings.items()}
         fns["untiled"] = transform(net)
         calls = {name: bound(fn, x, params) for name, fn in fns.items()}
-        expected, times = calls["untiled"](), race(calls)
+        expected, times = calls["untiled"](), race(calls, rounds=rounds)
         memory = {name: compiled(fn, x, params)[1] for name, fn in fns.items()}
         for name in settings:
             agree(calls[name](), expected, 2e-3)
@@ -109,7 +110,7 @@ def stitching():
             batch: monai_call(x, tile, lambda t: 2 * t, batch) for batch in (1, 4, 16)
         }
         agree(calls[0](), calls[1]())
-        ours, *theirs = race(calls, 0.5).values()
+        ours, *theirs = race(calls, 2, rounds=9).values()
         ratios.append(min(theirs) / ours)
         table.row(
             "x".join(map(str, shape)), k, ours, min(theirs), ratios[-1], compiled(tiled, x)[1]
