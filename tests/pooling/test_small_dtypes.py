@@ -24,8 +24,7 @@ WINDOWED = [
 ]
 
 
-# Only the code generator that users get has all these dtypes.
-@partial(jax.jit, compiler_options={"xla_backend_extra_options": ""})
+@jax.jit
 def every_pooling(x):
     return [
         *(pool(x, (3,), 2, "SAME", where=PRESENT) for pool in WINDOWED),

@@ -42,11 +42,11 @@ def collectives_in(program):
 
 
 def net(x, w):
-    return tp.max_pool(convolve(jnp.tanh(x @ w)), (3, 3), 2, "SAME")
+    return convolve(convolve(jnp.tanh(x @ w)), stride=2)
 
 
 def normalised(x, w):
-    y = net(x, w)
+    y = tp.max_pool(convolve(jnp.tanh(x @ w)), (3, 3), 2, "SAME")
     return convolve(y - y.mean((1, 2), keepdims=True)), y.max((1, 2))
 
 

@@ -17,18 +17,23 @@ from tilepool.graph.rewrites.registry import REWRITERS
 from tilepool.locality.rules import RULES
 from tilepool.xla.equations import KINDS
 
-X = noise(2, 37, 29, 2)
+X, GAINS = noise(2, 37, 29, 2), np.float32([0.9, -0.6])
 LARGE = jax.ShapeDtypeStruct((1, 3001, 2000, 2), np.float32)
 
 
 def between_wide_layers(layer):
-    """With values around it that are too large to store, and gradients that a NaN would reach."""
+    """With values around it that are too large to store."""
     return lambda x, w: jnp.tanh(layer(jnp.tanh(x @ w)) @ w)
+
+
+def between_gains(layer):
+    """With gradients that a NaN would reach. XLA fuses a gain, and compiles a product apart."""
+    return lambda x, w: jnp.tanh(layer(jnp.tanh(x * w)) * w)
 
 
 @pytest.mark.parametrize("name", {**LOCAL, **SUMMING})
 def test_local_layers_and_sums_are_exact_in_tiles(name):
-    net, w = between_wide_layers({**LOCAL, **SUMMING}[name]), noise(2, 2)
+    net, w = between_gains({**LOCAL, **SUMMING}[name]), GAINS
     options = {"tile_shape": (24, 20), "tiles_per_step": len(name) % 3 + 1}
     plan = tp.plan_tiles(net, X, **options, args=[w], gradient=True)
     assert math.prod(plan.stages[0].grid_shape) > 1 or name in SUMMING
@@ -38,8 +43,7 @@ def test_local_layers_and_sums_are_exact_in_tiles(name):
 
 @pytest.mark.parametrize("name", {**LOCAL, **SUMMING})
 def test_local_layers_and_sums_need_no_large_value_stored(name):
-    layer = {**LOCAL, **SUMMING}[name]
-    net = between_wide_layers(lambda x: layer(x))
+    net = between_wide_layers({**LOCAL, **SUMMING}[name])
     # Half of one activation.
     plan = tp.plan_tiles(net, LARGE, memory=2 * LARGE.size, args=[noise(2, 2)])
     assert plan.overhead < (2.2 if name in LOCAL else 3.1)
@@ -47,8 +51,8 @@ def test_local_layers_and_sums_need_no_large_value_stored(name):
 
 @pytest.mark.parametrize("name", GLOBAL)
 def test_global_layers_are_exact_on_stored_values(name):
-    net = between_wide_layers(lambda x: convolve(GLOBAL[name][0](convolve(x))))
-    assert_same_both_ways(tp.tile_subnet(net, (24, 20)), net, X, noise(2, 2))
+    net = between_gains(lambda x: convolve(GLOBAL[name][0](convolve(x))))
+    assert_same_both_ways(tp.tile_subnet(net, (24, 20)), net, X, GAINS)
 
 
 @pytest.mark.parametrize("name", GLOBAL)
