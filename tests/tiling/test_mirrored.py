@@ -62,11 +62,20 @@ def classify(x):
         (lambda x: x.reshape(2, -1), (1, 2)),
         (lambda x: x.mean(1) @ noise(2, 5), 1),
         (lambda x: jax.image.resize(x[..., 0], (2, 8, 8), "linear"), (1, 2)),
+        (lambda x: jax.image.resize(x[0, ..., 0], (8, 8), "linear"), (1, 2)),
+        (lambda x: jax.image.resize(x[0, ..., 0], (8, 8), "linear"), 2),
+        (lambda x: x.mean((1, 2)) @ noise(2, 22), 1),
+        (lambda x: x[:, :18].reshape(2, 18, 18, 2)[:, None, ..., 0], 2),
+        (lambda x: x[:, :18].reshape(2, 18, 18, 2)[0, ..., :1], (1, 2)),
     ],
 )
 def test_an_output_whose_axes_are_unclear_needs_out_axes(fn, axes):
     with pytest.raises(ValueError, match="Name them with out_axes"):
         tp.mirrored(fn, axes)(X)
+
+
+def test_a_net_of_fixed_size_that_keeps_its_axes_needs_no_out_axes():
+    assert_close(tp.mirrored(lambda x: x.reshape(X.shape)[..., :1], (1, 2))(X), X[..., :1])
 
 
 def test_out_axes_can_differ_by_output():

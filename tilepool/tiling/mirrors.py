@@ -159,29 +159,33 @@ class _Probe:
             for shapes in self._doubled
         ]
         taken = [dim for own in grown for dim in own or ()]
-        options = [
-            self._options(*pair, shape, taken) for pair in zip(self._dims, grown, strict=True)
-        ]
-        if any(len(own) != 1 for own in options) or len(set(taken)) < len(taken):
+        has_batch = 0 not in self._dims and shape[0] == self._shape[0]
+        spare = {dim for dim in range(has_batch, len(shape)) if shape[dim] > 1} - {*taken}
+        # A fixed length may be that of a resized map. Logits have too few for one.
+        are_summed_away = len(spare) <= (grown.count([]) > 1)
+
+        def options(dim: int, own: list[int] | None) -> Sequence[int | None]:
+            if own is None:
+                return [dim] if self._is_in_place(shape, spare) else []
+            return own or ([None] if are_summed_away else [])
+
+        found = list(map(options, self._dims, grown))
+        dims = [dim for own in found for dim in own if dim is not None]
+        if any(len(own) != 1 for own in found) or len(set(dims)) < len(dims):
             raise ValueError(
                 f"{name} has shape {shape} for an image of shape {self._shape}, and it is unclear "
                 f"where the flipped axes {self._dims} went.\nName them with out_axes, with () for "
                 "an output that has none. A flattened image must get its axes back first."
             )
-        return [dim for (dim,) in options]
+        return [dim for (dim,) in found]
 
-    def _options(
-        self, dim: int, grown: list[int] | None, shape: Shape, taken: Sequence[int]
-    ) -> Sequence[int | None]:
-        """Where one axis may be, given the output's axes that grow with it, if that is known."""
-        if grown:
-            return grown
-        is_in_place = len(shape) == len(self._shape) or not taken
-        has_room = is_in_place and max(self._dims) < len(shape) and dim not in taken
-        if has_room and shape[dim] in (1, self._shape[dim]):
-            return [dim]
-        # A fixed length may be that of a resized map, or the number of classes.
-        return [None] if grown is not None and not has_room else []
+    def _is_in_place(self, shape: Shape, spare: set[int]) -> bool:
+        """For a net of fixed size: whether the flipped axes alone have the image's lengths."""
+        return (
+            len(shape) == len(self._shape)
+            and all(shape[dim] == self._shape[dim] for dim in self._dims)
+            and not any(shape[a] == shape[b] for a in self._dims for b in spare - {*self._dims})
+        )
 
 
 def _shapes_if_doubled(
