@@ -165,7 +165,7 @@ def test_a_refusal_names_the_function_and_does_not_offer_a_halo():
     assert "halo" not in str(caught.value)
 
 
-@both
+@pytest.mark.parametrize("pool", [tp.roi_align, partial(tp.roi_align, samples=None), tp.roi_pool])
 def test_a_tiled_backbone_feeds_the_boxes(pool):
     def net(x):
         return pool(convolve(x, stride=2), 4 * BOXES, (2, 2), batch_index=IMAGES, scale=0.5)

@@ -10,7 +10,7 @@ import jax
 from jax import Array
 
 from tilepool.xla.internals import ClosedJaxpr, Jaxpr, JaxprEqn, ShapedArray
-from tilepool.xla.jaxprs import inner_jaxprs, opened
+from tilepool.xla.jaxprs import has_equation, inner_jaxprs, opened
 
 # Each only calls its one jaxpr.
 # fmt: off
@@ -40,7 +40,14 @@ KINDS = {
 def kind_of(eqn: JaxprEqn) -> Kind:
     if eqn.primitive.name == "call_hi_primitive":
         return KINDS.get(type(eqn.params["_prim"]).__name__, Kind.CUSTOM_VJP)
+    # Opened, it would lose its own transpose, and JAX has none for a loop of unknown length.
+    if eqn.primitive.name == "tilepool_linear" and has_equation(eqn.params["jaxpr"], _is_a_loop):
+        return Kind.PLAIN
     return KINDS.get(eqn.primitive.name, Kind.PLAIN)
+
+
+def _is_a_loop(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in ("while", "scan")
 
 
 def body_of(eqn: JaxprEqn) -> Jaxpr | ClosedJaxpr:
