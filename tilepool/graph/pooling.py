@@ -134,20 +134,29 @@ class Winner:
         return value, jnp.where(label == jnp.iinfo(label.dtype).max, 0, label)
 
 
-def _bin_masks(x: Array, axis: int, starts: np.ndarray, stops: np.ndarray) -> list[Array]:
-    positions = along(axis, x.ndim, jnp.arange(x.shape[axis]))
-    ends = zip(starts.tolist(), stops.tolist(), strict=True)
-    return [(positions >= start) & (positions < stop) for start, stop in ends]
+def _for_each_bin(
+    x: Array, axis: int, starts: np.ndarray, stops: np.ndarray
+) -> tuple[Array, Array]:
+    """`x` once for each bin, on a new axis before `axis`, and which of its positions are in it.
+
+    XLA holds a masked copy for all bins at once, and a plan sees that only in one operation.
+    """
+    x = jnp.broadcast_to(jnp.expand_dims(x, axis), (*x.shape[:axis], len(starts), *x.shape[axis:]))
+    positions = along(axis + 1, x.ndim, jnp.arange(x.shape[axis + 1]))
+    first, end = (
+        along(axis, x.ndim, jnp.asarray(ends, positions.dtype)) for ends in (starts, stops)
+    )
+    return x, (positions >= first) & (positions < end)
 
 
 def winners_of_bins(
     monoid: Monoid, x: Array, labels: Array, axis: int, starts: np.ndarray, stops: np.ndarray
 ) -> tuple[Array, Array]:
     """The `Winner` of each of a few bins."""
-    winner, masks = Winner(monoid, axis - x.ndim), _bin_masks(x, axis, starts, stops)
-    pairs = (in_one_piece(winner, x, jnp.where(mask, labels, 0)) for mask in masks)
-    values, found = zip(*pairs, strict=True)
-    return jnp.concatenate(values, axis), jnp.concatenate(found, axis)
+    copies, inside = _for_each_bin(x, axis, starts, stops)
+    labels = jnp.where(inside, jnp.expand_dims(labels, axis), 0)
+    values, found = in_one_piece(Winner(monoid, axis - x.ndim), copies, labels)
+    return values.squeeze(axis + 1), found.squeeze(axis + 1)
 
 
 def reduce_bins(
@@ -159,8 +168,7 @@ def reduce_bins(
         taps = starts[:, None] + np.arange(size)
         return reduce_taps(monoid, x, axis, taps, (taps >= 0) & (taps < stops[:, None]))
     if monoid == SUM:
-        sums = [_sum_of(x, mask, axis) for mask in _bin_masks(x, axis, starts, stops)]
-        return jnp.concatenate(sums, axis)
+        return _sum_of(*_for_each_bin(x, axis, starts, stops), axis + 1).squeeze(axis + 1)
     labels = along(axis, x.ndim, 1 + jnp.arange(x.shape[axis]))
     return winners_of_bins(monoid, x, labels, axis, starts, stops)[0]
 

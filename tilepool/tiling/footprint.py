@@ -32,6 +32,7 @@ _COPIES = {
     "sort": (2, 1),
     "fft": (2, 2),
     "pooling": (2, 2),
+    "median_pool": (5, 5),
     "moments": (2, 0),
 }
 _COPIES |= dict.fromkeys(["winner", "top_k", "argmax", "argmin"], (3, 0))
@@ -206,11 +207,16 @@ class Footprint:
                     yield _Buffer(self._number(value), nbytes, when, when)
             if node.name in _BYTES_PER_DRAW:  # XLA may start all at once, as they wait for nothing.
                 yield _Buffer(time, _BYTES_PER_DRAW[node.name] * node.outputs[0].size, 0, when)
+            if node.name == "banded" and self._as_traced:  # `jax.image` builds the whole matrix.
+                lengths = (v.shape[node.params["call"].axis] for v in (*node.inputs, *node.outputs))
+                yield _Buffer(time, 4 * math.prod(lengths) * (1 + self._gradient), 0, when)
             results = of_results * sum(map(bytes_in_use, node.outputs))
             yield _Buffer(time, results + _memory_inside(node, self._gradient), when, when)
 
     def _copies(self, node: Node) -> tuple[float, float]:
         copies: tuple[float, float] = _COPIES.get(node.name, _USUAL_COPIES)
+        if node.name == "pooling":
+            copies = _COPIES.get(node.params["call"].name, copies)
         of_operands, of_results = (0, 0) if node.name in FUSED else copies
         if node.name == "select_and_scatter_add" or (self._gradient and node.name in _SELECTING):
             # A CPU finds each winner's coordinates, from an array of them for each axis.
