@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 
 import tilepool as tp
-from tests.helpers import assert_close, assert_same_both_ways, convolve, noise, working_memory
+from tests.helpers import (
+    assert_close,
+    assert_same_both_ways,
+    convolve,
+    noise,
+    value_and_pullback,
+    working_memory,
+)
 from tests.tiling.layers import EVERY_LAYER
 from tilepool.geometry.sizes import parse_bytes
 from tilepool.tiling.exact.plans import Problem
@@ -125,9 +132,65 @@ def test_xla_keeps_to_the_budget(name, gradient):
     assert working_memory(jax.grad(tiled) if gradient else tiled, x) <= budget
 
 
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: tp.adaptive_max_pool(x, (16, 16)),
+        lambda x: nn.avg_pool(x, (128, 128), (128, 128)),
+        lambda x: tp.median_pool(x, (7, 7), 1, "SAME"),
+    ],
+    ids=["many bins", "long windows", "wide median"],
+)
+def test_xla_keeps_to_the_budget_around_large_windows(pool):
+    tiled = tp.tile_subnet(lambda x: pool(jnp.tanh(convolve(x.repeat(4, -1)))), memory=16 * MIB)
+    assert working_memory(tiled, image(1024, 1024)) <= 16 * MIB
+
+
+def test_a_short_signal_does_not_fit_if_the_matrix_of_its_resize_does_not():
+    tiled = tp.tile_subnet(lambda x: jax.image.resize(x, (1, 16000, 2), "linear"), memory=16 * MIB)
+    assert working_memory(tiled, image(8000)) <= 16 * MIB
+
+
 def test_a_batch_under_vmap_shares_the_budget():
     tiled = jax.vmap(tp.tile_subnet(loss_of(residual), memory=32 * MIB))
     assert working_memory(tiled, jax.ShapeDtypeStruct((6, 1, 400, 400, 2), "f4")) <= 32 * MIB
+
+
+TILINGS = {"exact": (), "blend": ((24, 24), tp.Blend()), "concat": ((24, 24), tp.Concat())}
+
+
+@pytest.mark.parametrize("name", TILINGS)
+def test_gradients_for_each_example_share_the_budget(name):
+    tiled = tp.tile_subnet(lambda x, w: residual(x * w), *TILINGS[name], memory=16 * MIB)
+    gradients = jax.vmap(jax.grad(lambda w, x: tiled(x, w)[0, 0, 0, 0]), (None, 0))
+    x = jax.ShapeDtypeStruct((32, 1, 240, 240, 2), "f4")
+    # The output's cotangent is no part of the budget.
+    assert working_memory(gradients, noise(2), x) <= 16 * MIB + 4 * x.size
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tile_shape": (9,), "tiles_per_step": 1},
+        {"tile_shape": (9,), "tiles_per_step": 4},
+        {"tile_shape": (9,), "tiles_per_step": 3, "stitch": tp.Blend()},
+        {"tile_shape": (9,), "tiles_per_step": 2, "mesh_axis": "rows"},
+    ],
+    ids=str,
+)
+def test_examples_that_run_in_turn_give_what_they_do_side_by_side(options):
+    def transformed(**budget):
+        tiled = tp.tile_subnet(
+            lambda x, w: jnp.sin(convolve(x * w) - x.mean()), **options, **budget
+        )
+        slopes = jax.grad(lambda x, w: (tiled(x, w) ** 2).sum(), (0, 1))
+        each = jax.vmap(jax.vmap(slopes, (1, None)), (None, 0))
+        return value_and_pullback(each, noise(1, 3, 38, 2), noise(2, 2))
+
+    with jax.set_mesh(
+        jax.sharding.Mesh(np.array(jax.devices()[: 1 + ("mesh_axis" in options)]), ("rows",))
+    ):
+        assert_close(transformed(memory="1MiB"), transformed())
 
 
 def test_stages_hold_under_every_transform():

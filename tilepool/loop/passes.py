@@ -118,6 +118,7 @@ class Pass(NamedTuple):
     # Inputs that later passes read too. They follow the results, so that gradients add up in place.
     handed_on: tuple[int, ...] = ()
     waits_for: Array | None = None  # Or it might start while an earlier pass's values are alive.
+    budgeted: bool = False  # Whether its steps were sized for a memory budget.
 
     def with_step[T](self, types: Sequence[ShapedArray], run: Callable[[int], T]) -> T:
         """`run(tiles_per_step)`. Where backends differ in that, one is chosen when lowering."""
@@ -153,6 +154,7 @@ class Pass(NamedTuple):
             min(step, math.prod(part.grid)) if part.batchable else 1,
             tuple(frames.inside(*pair) for pair in zip(part.reads, shapes, strict=True)),
             tuple(frames.inside(write.frame, canvas.shape) for write, canvas in writes),
+            budgeted=self.budgeted,
         )
 
 

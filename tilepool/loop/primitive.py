@@ -17,11 +17,13 @@ from jax.typing import ArrayLike
 
 from tilepool.geometry.shapes import Shape
 from tilepool.loop import frames
+from tilepool.loop.batching import Batch, in_turn, side_by_side
 from tilepool.loop.frames import Frame
 from tilepool.loop.turns import Arguments, Route, Wiring, cut_all, on_accelerator, on_cpu
 from tilepool.xla.custom_rules import as_differentiated
 from tilepool.xla.dataflow import with_tangents
 from tilepool.xla.eager import compile_once
+from tilepool.xla.fusion import may_be_sharded
 from tilepool.xla.internals import (
     ClosedJaxpr,
     Primitive,
@@ -248,27 +250,18 @@ def _batch(axis: Any, flat: Sequence[Any], flat_dims: Sequence[Any], **params: A
     uses_axis = any(body.effects for body in params["bodies"])
     if all(dim is None for dim in flat_dims) and not uses_axis:
         return sweep_p.bind(*flat, **params), [None] * (len(types) + len(handed_on))
-
-    def behind_batch(frame: Frame) -> Frame:
-        return tuple(span and dataclasses.replace(span, axis=span.axis + 1) for span in frame)
-
-    def batch_axis(frame: Frame) -> int:
-        return 0 if frames.is_shared(frame) else 1
-
-    routes, bodies = [], []
-    for route, body in zip(params["routes"], params["bodies"], strict=True):
-        columns = list(zip(route.reads, _pick(dims.operands, sources), strict=True))
-        reads = tuple(frame if dim is None else behind_batch(frame) for frame, dim in columns)
-        routes.append(
-            dataclasses.replace(route, reads=reads, writes=tuple(map(behind_batch, route.writes)))
-        )
-        in_axes = (None, None, *(None if dim is None else batch_axis(f) for f, dim in columns))
-        out_axes = [batch_axis(frame) for frame in route.writes]
-        bodies.append(jax.vmap(jaxpr_as_fun(body), in_axes, out_axes, axis.name, axis.size))
+    batch = Batch(axis.size, axis.name, [dims.operands[i] is not None for i in sources])
+    # Examples that talk to each other, or that lie on different devices, must run together.
+    is_joint = uses_axis or any(may_be_sharded(jax.typeof(x)) for x in flat)
+    can_loop = isinstance(axis.size, int) and axis.size > 1 and not is_joint
+    batched = [
+        (in_turn if route.budgeted and can_loop else side_by_side)(batch, route, body)
+        for route, body in zip(params["routes"], params["bodies"], strict=True)
+    ]
     pairs = zip(given.operands, dims.operands, strict=True)
     results = sweep(
-        routes,
-        bodies,
+        [own.route for own in batched],
+        [own.body for own in batched],
         _pick([x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs], sources),
         [(axis.size, *t.shape) for t in types],
         rows=given.rows,

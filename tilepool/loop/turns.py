@@ -23,7 +23,8 @@ from tilepool.xla.layouts import row_major
 class Route:
     """A grid of tiles of one shape, and where they lie in each operand and each canvas.
 
-    On a mesh, a device runs some of its rows, which are at most `most_rows`.
+    On a mesh, a device runs some of its rows, which are at most `most_rows`. If it is `budgeted`,
+    `vmap` must not widen its steps, and adds to the `batch_axes` at the end of its grid.
     """
 
     grid: tuple[int, ...]
@@ -31,12 +32,22 @@ class Route:
     reads: tuple[Frame, ...]
     writes: tuple[Frame, ...]
     most_rows: int | None = None
+    budgeted: bool = False
+    batch_axes: int = 0
 
     @property
-    def turns(self) -> int:
+    def image_grid(self) -> tuple[int, ...]:
+        return self.grid[: len(self.grid) - self.batch_axes]
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.grid[len(self.image_grid) :]
+
+    @property
+    def turns_per_example(self) -> int:
         """Unless XLA knows their number, a host waits for its accelerator at every turn."""
         rows = self.grid[0] if self.most_rows is None else self.most_rows
-        return ceil_div(rows * math.prod(self.grid[1:]), self.step)
+        return ceil_div(rows * math.prod(self.image_grid[1:]), self.step)
 
 
 class Wiring(NamedTuple):
@@ -83,9 +94,7 @@ def _loop(
     def turn(
         body: ClosedJaxpr, route: Route, first: Array, end: Array, i: Array, canvases: list[Array]
     ) -> list[Array]:
-        first += i * route.step
-        numbers = (first + jnp.arange(route.step, dtype=np.int32)).clip(max=end - 1).clip(0)
-        indices, count = _grid_positions(numbers, route.grid), (end - first).clip(0, route.step)
+        indices, count = _tiles_of_turn(route, first, end, i)
         stacks = cut_all([given.operands[source] for source in wiring.sources], route, indices)
         pieces = jaxpr_as_fun(body)(indices, count, *laid_out(stacks, route.reads))
         pieces, canvases = laid_out(pieces, route.writes), list(canvases)
@@ -101,10 +110,21 @@ def _loop(
     )
     canvases = [start.astype(dtype) for start, dtype in zip(starts, dtypes, strict=True)]
     for body, route, own_rows in zip(bodies, routes, given.rows, strict=True):
-        first, end = own_rows * math.prod(route.grid[1:])
+        first, end = own_rows * math.prod(route.image_grid[1:])
         advance = functools.partial(turn, body, route, first, end)
-        canvases = lax.fori_loop(np.int32(0), np.int32(route.turns), advance, canvases)
+        turns = route.turns_per_example * math.prod(route.batch_shape)
+        canvases = lax.fori_loop(np.int32(0), np.int32(turns), advance, canvases)
     return [canvas.astype(aval.dtype) for canvas, aval in zip(canvases, types, strict=True)]
+
+
+def _tiles_of_turn(route: Route, first: Array, end: Array, i: Array) -> tuple[Array, Array]:
+    """Their grid positions and how many are real, where each example runs from `first` to `end`."""
+    example, i = jnp.divmod(i, route.turns_per_example) if route.batch_axes else (0, i)
+    first += i * route.step
+    numbers = (first + jnp.arange(route.step, dtype=np.int32)).clip(max=end - 1).clip(0)
+    if route.batch_axes:
+        numbers = numbers * math.prod(route.batch_shape) + example
+    return _grid_positions(numbers, route.grid), (end - first).clip(0, route.step)
 
 
 def _grid_positions(numbers: Array, grid: Sequence[int]) -> Array:

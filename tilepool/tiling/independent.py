@@ -189,7 +189,7 @@ def single_pass(
         aux.append(Canvas((*cells, *leaf.shape), leaf.dtype, Role.STATISTIC))
     canvases = [*map(sums_for, outputs), *aux]
     budget = StepBudget(trace, parts, canvases, limits)
-    one = Pass(parts, canvases, budget.step_sizes)
+    one = Pass(parts, canvases, budget.step_sizes, budgeted=limits.memory is not None)
 
     def run(executor: Executor, images: Sequence[Buffer]) -> list[Buffer]:
         reads = [Read(x, t.shape) for x, t in zip(images, subnet.types, strict=True)]

@@ -68,7 +68,7 @@ class Split:
         # Sums stay wide until the neighbours' shares are in.
         canvases = [Canvas(shape) for shape in _joined(self._canvas_shapes)]
         parts = list(map(self._local, one.parts, self._owners))
-        self.local = Pass(parts, canvases, one.step_sizes)
+        self.local = Pass(parts, canvases, one.step_sizes, budgeted=one.budgeted)
 
     def _read_shard(self, i: int, shape: Shape, padded_axis: int | None) -> Shard | None:
         frames = [part.reads[i] for part in self._one.parts]

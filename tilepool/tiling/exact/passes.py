@@ -211,7 +211,8 @@ class _TiledStage:
             if p.value in read_later and p.value in values.buffers
         }
         canvases = [writing.canvas for writing in writings]
-        one = Pass([part], canvases, self._step_sizes(), tuple(handed_on.values()), earlier)
+        passed, budgeted = tuple(handed_on.values()), self._plan.limits.memory is not None
+        one = Pass([part], canvases, self._step_sizes(), passed, earlier, budgeted)
         buffers = [values.buffer(patch.value) for patch in patches]
         reads = [Read(buffer, own.shape) for buffer, own in zip(buffers, framed, strict=True)]
         results = values.executor.run(one, reads)
