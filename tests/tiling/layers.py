@@ -143,6 +143,7 @@ LOCAL = {
     "nearest": lambda x: resized(x, 3, "nearest"),
     "nearest, with ties": lambda x: resized(whole_blocks(x, 2), 0.5, "nearest"),
     "antialiased": lambda x: resized(x, 0.45, "linear"),
+    "area": lambda x: resized(resized(x, 0.3, "area"), 2.7, "area"),
     "odd ratio": lambda x: resized_to(x, [2 * n + 1 for n in x.shape[1:-1]], "lanczos3"),
     "edges repeated": lambda x: resized_to(
         x, [n + 7 for n in x.shape[1:-1]], "cubic-pytorch", antialias=False

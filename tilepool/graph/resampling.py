@@ -20,6 +20,8 @@ from tilepool.xla.equations import called_from
 
 _WIDEST_KERNEL = 5  # The radius of Lanczos 5, in output pixels where those are the larger.
 _NARROWEST_WIDE_BAND = 64
+# Where samples meet input positions: in a distance, or for "area" in both ends of an overlap.
+_MEETINGS = (("sub",), ("min", "max"))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,7 +58,8 @@ def find_band(
     recipe = [node for node in ancestors([matrix]) if _is_in_jax_image(node)]
     meetings = [node for node in recipe if _joins_rows_and_columns(node)]
     is_resized = any(node.name in ("dot_general", "banded") for node in recipe)
-    if min(matrix.shape) < 2 or len(meetings) != 1 or is_resized or matrix.producer not in recipe:
+    is_one_matrix = tuple(node.name for node in meetings) in _MEETINGS and not is_resized
+    if min(matrix.shape) < 2 or not is_one_matrix or matrix.producer not in recipe:
         return None
     *places, weights = _nonzero_entries(matrix, recipe, meetings[0])
     inputs, outputs, count = (
