@@ -5,7 +5,7 @@ import enum
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -134,29 +134,41 @@ class Winner:
         return value, jnp.where(label == jnp.iinfo(label.dtype).max, 0, label)
 
 
-def _for_each_bin(
-    x: Array, axis: int, starts: np.ndarray, stops: np.ndarray
-) -> tuple[Array, Array]:
-    """`x` once for each bin, on a new axis before `axis`, and which of its positions are in it.
+class _Bins(NamedTuple):
+    """An array once for each of a few bins, and which of its positions along `axis` are `inside`.
 
     XLA holds a masked copy for all bins at once, and a plan sees that only in one operation.
     """
-    x = jnp.broadcast_to(jnp.expand_dims(x, axis), (*x.shape[:axis], len(starts), *x.shape[axis:]))
-    positions = along(axis + 1, x.ndim, jnp.arange(x.shape[axis + 1]))
-    first, end = (
-        along(axis, x.ndim, jnp.asarray(ends, positions.dtype)) for ends in (starts, stops)
-    )
-    return x, (positions >= first) & (positions < end)
+
+    copies: Array
+    inside: Array
+    axis: int
+    new_axes: tuple[int, ...]  # A lone bin needs none.
+
+    @classmethod
+    def of(cls, x: Array, axis: int, starts: np.ndarray, stops: np.ndarray) -> "_Bins":
+        new_axes = (axis,) if len(starts) > 1 else ()
+        if new_axes:
+            shape = *x.shape[:axis], len(starts), *x.shape[axis:]
+            x = jnp.broadcast_to(jnp.expand_dims(x, axis), shape)
+        inner = axis + len(new_axes)
+        positions = along(inner, x.ndim, jnp.arange(x.shape[inner]))
+        first, end = (along(axis, x.ndim, jnp.asarray(n, positions.dtype)) for n in (starts, stops))
+        return cls(x, (positions >= first) & (positions < end), inner, new_axes)
+
+    def in_a_row(self, reduced: Array) -> Array:
+        """Results that have length 1 along `axis`, with the bins in the place of that axis."""
+        return reduced.squeeze(self.axis) if self.new_axes else reduced
 
 
 def winners_of_bins(
     monoid: Monoid, x: Array, labels: Array, axis: int, starts: np.ndarray, stops: np.ndarray
 ) -> tuple[Array, Array]:
     """The `Winner` of each of a few bins."""
-    copies, inside = _for_each_bin(x, axis, starts, stops)
-    labels = jnp.where(inside, jnp.expand_dims(labels, axis), 0)
-    values, found = in_one_piece(Winner(monoid, axis - x.ndim), copies, labels)
-    return values.squeeze(axis + 1), found.squeeze(axis + 1)
+    bins = _Bins.of(x, axis, starts, stops)
+    labels = jnp.where(bins.inside, jnp.expand_dims(labels, bins.new_axes), 0)
+    values, found = in_one_piece(Winner(monoid, axis - x.ndim), bins.copies, labels)
+    return bins.in_a_row(values), bins.in_a_row(found)
 
 
 def reduce_bins(
@@ -168,7 +180,8 @@ def reduce_bins(
         taps = starts[:, None] + np.arange(size)
         return reduce_taps(monoid, x, axis, taps, (taps >= 0) & (taps < stops[:, None]))
     if monoid == SUM:
-        return _sum_of(*_for_each_bin(x, axis, starts, stops), axis + 1).squeeze(axis + 1)
+        bins = _Bins.of(x, axis, starts, stops)
+        return bins.in_a_row(_sum_of(bins.copies, bins.inside, bins.axis))
     labels = along(axis, x.ndim, 1 + jnp.arange(x.shape[axis]))
     return winners_of_bins(monoid, x, labels, axis, starts, stops)[0]
 
